@@ -1,0 +1,69 @@
+"""The entry point: picks the command, composes its config, and turns a user's mistake into one message."""
+
+import logging
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from topk_train.cli.arguments import parse
+from topk_train.errors import UserError
+
+PACKAGE = Path(__file__).resolve().parent.parent
+CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+
+
+def log_to_stderr() -> None:
+    logger = logging.getLogger("topk_train")
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler(sys.stderr))
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for an error that the user can mend, or None for a bug of ours."""
+    cause: BaseException | None = error
+    while cause is not None:  # Hydra wraps what a `_target_` raises.
+        if isinstance(cause, UserError):
+            return str(cause)
+        cause = cause.__cause__
+    if isinstance(error, HydraException | OmegaConfBaseException):
+        message = str(error).split("\nConfig search path")[0].split("\n    full_key")[0].strip()
+        return message.replace("To append to your config use +", "There is no such option (see --help): ")
+    return str(error) if isinstance(error, OSError) else None
+
+
+def _run(arguments: list[str]) -> None:
+    line = parse(arguments)
+
+    def task(config: DictConfig) -> Any:
+        log_to_stderr()  # Again, for a trial that a launcher runs in another process.
+        return import_module(f"topk_train.cli.{line.command}").run(config)
+
+    sys.argv[1:] = [*line.flags, *line.overrides]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback.
+    root = "config" if line.command == "train" else line.command
+    hydra.main(version_base="1.3", config_path=str(CONF), config_name=root)(task)()
+
+
+def main() -> None:
+    log_to_stderr()
+    try:
+        _run(sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # As in `predict … | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except Exception as error:
+        message = explain(error)
+        if message is None or os.environ.get("TOPK_TRAIN_DEBUG"):
+            raise
+        sys.exit(f"error: {message}")

@@ -1,0 +1,1 @@
+"""Readers, featurising and datasets."""

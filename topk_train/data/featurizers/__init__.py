@@ -1,0 +1,1 @@
+"""One featuriser per module; see `topk_train.data.featurizer`."""

@@ -1,0 +1,1 @@
+"""One encoder per module; see `topk_train.models.encoder`."""

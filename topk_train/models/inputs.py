@@ -1,0 +1,31 @@
+"""The tensors that an encoder receives."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from topk_train.data.dataset import Features
+
+
+class Inputs(NamedTuple):
+    """`Features` as tensors; the parts that the features lack are None."""
+
+    offsets: Tensor | None = None  # int64
+    ids: Tensor | None = None  # int64
+    values: Tensor | None = None  # float32
+    dense: Tensor | None = None
+
+
+def to_inputs(features: Features, device: torch.device | str = "cpu") -> Inputs:
+    def tensor(array: np.ndarray, dtype: type | None = None) -> Tensor:
+        # Memory-mapped arrays are read-only, which torch does not support.
+        return torch.from_numpy(np.require(array, dtype, ["C", "W", "E"])).to(device)
+
+    dense = None if features.dense is None else tensor(features.dense)
+    bags = features.bags
+    if bags is None:
+        return Inputs(dense=dense)
+    values = np.ones(len(bags.ids), np.float32) if bags.values is None else bags.values
+    return Inputs(tensor(bags.offsets, np.int64), tensor(bags.ids, np.int64), tensor(values, np.float32), dense)
