@@ -1,0 +1,30 @@
+"""Matches ranked ids against each row's set of ids."""
+
+import numpy as np
+
+from topk_train.data.ragged import Ragged
+
+
+def find_hits(top_ids: np.ndarray, truth: Ragged) -> np.ndarray:
+    """Whether each of the (rows, width) ids is in its row of `truth`. The padding id -1 never is.
+
+    >>> find_hits(np.array([[2, 0], [1, -1]]), Ragged.from_lists([[0], []])).tolist()
+    [[False, True], [False, False]]
+    """
+    if top_ids.ndim != 2 or len(top_ids) != len(truth) or top_ids.dtype.kind not in "iu":
+        raise ValueError(
+            f"top_ids must be integers of shape ({len(truth)}, k), got {top_ids.dtype} of shape {top_ids.shape}"
+        )
+    row_keys = np.arange(len(truth), dtype=np.int64) << 32
+    return np.isin(row_keys[:, None] + top_ids.astype(np.int64), np.repeat(row_keys, truth.lengths) + truth.ids)
+
+
+def drop_pairs(top_ids: np.ndarray, ignored: Ragged) -> np.ndarray:
+    """Remove each row's `ignored` ids from its ranking. Later ids move up, and -1 fills the end.
+
+    >>> drop_pairs(np.array([[0, 1, 2]]), Ragged.from_lists([[0]])).tolist()
+    [[1, 2, -1]]
+    """
+    dropped = find_hits(top_ids, ignored)
+    order = np.argsort(dropped, axis=1, kind="stable")
+    return np.take_along_axis(np.where(dropped, -1, top_ids), order, axis=1)

@@ -1,0 +1,87 @@
+"""Results by label: macro averages, coverage, and buckets from the tail to the head."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from topk_train.data.ragged import Ragged
+from topk_train.metrics.hits import find_hits
+
+BUCKET_STARTS = (0, 1, 2, 5, 20, 100, 1000)  # In training rows per label.
+
+
+def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    return numerator / np.maximum(denominator, 1)
+
+
+class LabelMetrics:
+    """Counts for each label how often it is true, shown in the top k, and both.
+
+    `sums` is (3, labels + 1); its last column pools the true labels that the model cannot know. To combine ranks, add
+    up their `sums` and assign the total back.
+    """
+
+    def __init__(self, k: int, label_counts: np.ndarray) -> None:
+        self.k = k
+        self.label_counts = np.asarray(label_counts)
+        self.sums = np.zeros((3, len(label_counts) + 1))
+
+    def update(self, top_ids: np.ndarray, truth: Ragged) -> None:
+        top_ids = np.asarray(top_ids)[:, : self.k]
+        true, shown, hit = self.sums
+        np.add.at(hit, top_ids[find_hits(top_ids, truth)], 1.0)
+        np.add.at(shown, top_ids[top_ids >= 0], 1.0)
+        np.add.at(true, np.minimum(truth.ids, len(self.label_counts)), 1.0)
+
+    def per_label(self) -> dict[str, np.ndarray]:
+        """Columns with one entry for each of the model's labels that was true or shown, in id order."""
+        ids = np.flatnonzero(self.sums[0, :-1] + self.sums[1, :-1])
+        true, shown, hits = self.sums[:, ids].astype(np.int64)
+        return {
+            "id": ids,
+            "train_rows": self.label_counts[ids],
+            "true": true,
+            "shown": shown,
+            "hits": hits,
+            "precision": _ratio(hits, shown),
+            "recall": _ratio(hits, true),
+            "f1": _ratio(2 * hits, true + shown),
+        }
+
+    def compute(self) -> dict[str, float]:
+        """Means over the model's labels that are true in some row, so that they do not depend on what was shown."""
+        columns = self.per_label()
+        present = columns["true"] > 0
+
+        def mean(values: np.ndarray) -> float:
+            return float(values[present].mean()) if present.any() else 0.0
+
+        return {
+            f"macro_p@{self.k}": mean(columns["precision"]),
+            f"macro_r@{self.k}": mean(columns["recall"]),
+            f"macro_f1@{self.k}": mean(columns["f1"]),
+            f"coverage@{self.k}": mean(columns["hits"] > 0),
+            f"shown_share@{self.k}": np.count_nonzero(columns["shown"]) / len(self.label_counts),
+        }
+
+    def buckets(self) -> list[dict[str, Any]]:
+        """Totals for labels grouped by their training rows, tail first. Groups with nothing to count are left out."""
+        groups = [("unknown", 0, self.sums[:, -1])]
+        for start, stop in pairwise((*BUCKET_STARTS, np.inf)):
+            name = f"{start}+" if stop == np.inf else str(start) if stop == start + 1 else f"{start}-{stop - 1}"
+            members = (start <= self.label_counts) & (self.label_counts < stop)
+            groups.append((name, int(members.sum()), self.sums[:, :-1].sum(axis=1, where=members)))
+        return [
+            {
+                "train_rows": name,
+                "labels": labels,
+                "true": int(true),
+                "shown": int(shown),
+                "hits": int(hits),
+                "precision": float(_ratio(hits, shown)),
+                "recall": float(_ratio(hits, true)),
+            }
+            for name, labels, (true, shown, hits) in groups
+            if true or shown
+        ]
