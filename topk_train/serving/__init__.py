@@ -1,0 +1,1 @@
+"""The saved model, its FAISS index, `Predictor` and the HTTP server."""

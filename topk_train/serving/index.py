@@ -1,0 +1,179 @@
+"""Top-k search over the label vectors: exact, or through FAISS candidates that are then scored exactly."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+
+from topk_train.errors import UserError
+from topk_train.serving.index_tuning import tune
+
+if TYPE_CHECKING:
+    from topk_train.serving.faiss_index import CodeIndex
+
+log = logging.getLogger(__name__)
+
+KINDS = ("auto", "exact", "ivfpq")
+MIN_LABELS_FOR_CODES = 256  # Under this, there is too little to train the codes on.
+MIN_LABELS_FOR_AUTO = 5000  # Under this, exact search is about as quick.
+MAX_TUNING_QUERIES = 1000
+ROUNDING_MARGIN = 8  # A matrix product's rounding depends on the batch, so a few more labels are scored again.
+
+
+def checked_queries(hidden: Any, dim: int) -> np.ndarray:
+    queries = np.ascontiguousarray(hidden, np.float32)
+    if queries.ndim != 2 or queries.shape[1] != dim:
+        raise UserError(f"the label vectors have size {dim}, so queries must be (rows, {dim}), got {queries.shape}")
+    if not np.isfinite(queries).all():
+        row = np.flatnonzero(~np.isfinite(queries).all(axis=1))[0]
+        raise UserError(f"row {row} (counting from 0) encodes to NaN or infinity; check it for extreme values")
+    return queries
+
+
+def exact_topk(queries: np.ndarray, vectors: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    from topk_train.losses import linear_topk
+
+    # DLPack shares a read-only memory map without the warning of `from_numpy`. Nothing writes to it.
+    scores, ids = linear_topk(torch.from_dlpack(queries), torch.from_dlpack(vectors), min(k, len(vectors)))
+    return scores.numpy(), ids.numpy()
+
+
+def search_recall(found_scores: np.ndarray, exact_scores: np.ndarray) -> float:
+    """The share of found labels that belong in the exact top k. A label that ties with the k-th one does."""
+    tolerance = 1e-6 * np.abs(exact_scores).max(axis=1, keepdims=True)
+    return float((found_scores >= exact_scores[:, -1:] - tolerance).mean())
+
+
+@dataclass
+class LabelIndex:
+    """Each query is answered on its own, so an answer never depends on the rest of its batch."""
+
+    vectors: np.ndarray  # float32 (labels, dim); shared with the caller, often memory-mapped
+    k: int  # `recall` and `latency_ms` were measured at this k
+    codes: "CodeIndex | None" = None
+    probes: int = 0
+    candidates: int = 0
+    recall: float = 1.0
+    latency_ms: float = 0.0
+
+    @property
+    def description(self) -> str:
+        if self.codes is None:
+            return f"exact search over {len(self.vectors):,} labels"
+        return (
+            f"FAISS IVF-PQ fast scan over {len(self.vectors):,} labels ({self.probes} of {self.codes.lists} lists, "
+            f"{self.codes.code_bytes} bytes a label, {self.candidates} candidates scored exactly)"
+        )
+
+    def search(self, hidden: Any, k: int, *, at_least: int = 0, exact: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and ids of each query's min(k, labels) best labels: best first, ties to the lowest id.
+
+        `at_least` asks for more columns, from the candidates that a search for k has found anyway.
+        """
+        queries = checked_queries(hidden, self.vectors.shape[1])
+        if k < 1:
+            raise UserError(f"k must be 1 or more, got {k}")
+        width = min(max(k, at_least), len(self.vectors))
+        count = max(self.candidates * max(k, self.k) // self.k, width)
+        scores, ids = np.empty((len(queries), width), np.float32), np.empty((len(queries), width), np.int64)
+        unanswered = []
+        for row, query in enumerate(queries):
+            # A zero query ties all labels, and the codes would pick among them at random.
+            if self.codes is not None and not exact and 4 * count <= max(len(self.vectors), 4 * self.candidates):
+                proposed = self.codes.propose(query, count) if query.any() else np.arange(width)
+                if len(proposed) >= width:
+                    scores[row], ids[row] = self.rank(query, proposed, width)
+                    continue
+            unanswered.append(row)
+        if unanswered:
+            shortlists = exact_topk(queries[unanswered], self.vectors, width + ROUNDING_MARGIN)[1]
+            for row, shortlist in zip(unanswered, shortlists, strict=True):
+                scores[row], ids[row] = self.rank(queries[row], shortlist, width)
+        return scores, ids
+
+    def rank(self, query: np.ndarray, ids: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """The k best of the distinct labels `ids`. One dot product each, which rounds alike wherever it is taken."""
+        scores = np.vecdot(self.vectors.take(ids, axis=0), query)
+        order = np.lexsort((ids, -scores))[:k]
+        return scores[order], ids[order]
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write any codes into `folder`, and return JSON options for `load`. The vectors are the caller's to save."""
+        if self.codes is not None:
+            self.codes.save(folder)
+        kind = "exact" if self.codes is None else "ivfpq"
+        return {"kind": kind, "k": self.k, "probes": self.probes, "candidates": self.candidates, "recall": self.recall}
+
+    @classmethod
+    def load(cls, folder: Path, options: dict[str, Any], vectors: np.ndarray) -> Self:
+        if options["kind"] == "exact":
+            return cls(vectors, options["k"])
+        from topk_train.serving.faiss_index import CodeIndex
+
+        codes = CodeIndex.load(folder)
+        codes.set_probes(options["probes"])
+        return cls(vectors, options["k"], codes, options["probes"], options["candidates"], options["recall"])
+
+
+def _median_latency_ms(index: LabelIndex, queries: np.ndarray) -> float:
+    seconds: list[float] = []
+    for query in queries[:100]:
+        start = time.perf_counter()
+        index.search(query[None], index.k)
+        seconds.append(time.perf_counter() - start)
+        if len(seconds) >= 3 and sum(seconds) > 0.1:
+            break
+    return 1000 * float(np.median(seconds)) if seconds else 0.0
+
+
+def _tuned_index(vectors: np.ndarray, queries: np.ndarray, k: int, recall_target: float) -> LabelIndex:
+    from topk_train.serving.faiss_index import CodeIndex
+
+    codes = CodeIndex.build(vectors, queries)
+    queries = queries[np.random.default_rng(0).permutation(len(queries))[:MAX_TUNING_QUERIES]]
+    scores, ids = exact_topk(queries, vectors, k + 1)
+    # A label that ties with the first one left out has no claim to its place.
+    wanted = np.where(scores[:, :k] > scores[:, k:], ids[:, :k], -1)
+    effort = tune(codes, len(vectors), queries, wanted, recall_target)
+    codes.set_probes(effort.probes)
+    index = LabelIndex(vectors, k, codes, effort.probes, effort.candidates)
+    exact_scores = np.vecdot(vectors[ids[:, :k]], queries[:, None])
+    index.recall = search_recall(index.search(queries, k)[0], exact_scores)
+    return index
+
+
+def build_index(
+    label_vectors: np.ndarray, queries: np.ndarray, k: int, *, recall_target: float = 0.99, kind: str = "auto"
+) -> LabelIndex:
+    """An index whose top k holds `recall_target` of the exact top k on `queries`, the encoder's validation outputs.
+
+    `auto` is exact search for few labels, and whenever the codes cannot reach the target. C-ordered float32 vectors
+    are never copied.
+    """
+    if kind not in KINDS:
+        raise UserError(f"the index kind must be one of {', '.join(KINDS)}, got {kind!r}")
+    if not 0 < recall_target <= 1:
+        raise UserError(f"the index's recall target must be above 0 and at most 1, got {recall_target}")
+    vectors = np.ascontiguousarray(label_vectors, np.float32)
+    queries = checked_queries(queries, vectors.shape[1])
+    index = LabelIndex(vectors, k)
+    fewest_labels = max(MIN_LABELS_FOR_AUTO if kind == "auto" else MIN_LABELS_FOR_CODES, 4 * k)
+    if kind != "exact" and (len(vectors) < fewest_labels or len(queries) == 0):
+        reason = f"{len(vectors):,} labels are too few for" if len(queries) else "there are no validation rows to tune"
+        log.info("Search will be exact: %s a compressed index.", reason)
+    elif kind != "exact":
+        tuned = _tuned_index(vectors, queries, k, recall_target)
+        if tuned.recall >= recall_target or kind != "auto":
+            index = tuned
+        if tuned.recall < recall_target:
+            outcome = "Set its kind to exact if that is too low" if index is tuned else "Search will be exact instead"
+            log.warning(
+                "The index reached recall@%d %.4f, under its target %g. %s.", k, tuned.recall, recall_target, outcome
+            )
+    index.latency_ms = _median_latency_ms(index, queries)
+    log.info("Index: %s; recall@%d %.4f, %.2f ms a query.", index.description, k, index.recall, index.latency_ms)
+    return index
