@@ -1,0 +1,63 @@
+"""Turns pictures into the features of a frozen torchvision network."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from safetensors.torch import load_model, save_model
+
+from topk_train.data.dataset import Features
+from topk_train.data.embedding_cache import EmbeddingCache, content_key, network_key
+from topk_train.data.featurizer import Featurizer
+from topk_train.data.featurizers.image import ImageFeaturizer
+from topk_train.data.featurizers.image_network import ImageNetwork
+
+IMAGES_PER_PASS = 64
+WEIGHTS_FILE = "network.safetensors"
+
+
+class ImageEmbeddingFeaturizer(Featurizer):
+    """Reads what `ImageFeaturizer` reads, and gives unit vectors."""
+
+    kind = "image_embedding"
+
+    def __init__(self, images: ImageFeaturizer, network: ImageNetwork) -> None:
+        self.images = images
+        self.network = network.eval().requires_grad_(False)
+
+    def to(self, device: torch.device | str) -> Self:
+        self.network.to(device)
+        return self
+
+    @torch.inference_mode()
+    def embed(self, pixels: np.ndarray) -> np.ndarray:
+        vectors = np.empty((len(pixels), self.network.width), np.float32)
+        for start in range(0, len(pixels), IMAGES_PER_PASS):
+            part = slice(start, start + IMAGES_PER_PASS)
+            features = self.network(torch.tensor(pixels[part], device=self.network.mean.device))
+            vectors[part] = torch.nn.functional.normalize(features, dim=1).cpu().numpy()
+        return vectors
+
+    def embed_cached(self, pixels: np.ndarray) -> np.ndarray:
+        network = self.network
+        cache = EmbeddingCache(network_key(network, network.name, network.resize), network.width)
+        return cache.fetch([content_key(image.tobytes()) for image in pixels], lambda rows: self.embed(pixels[rows]))
+
+    def transform(self, inputs: Any) -> Features:
+        pixels = self.images.transform(inputs).dense
+        assert pixels is not None
+        return Features(dense=self.embed(pixels))
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        save_model(self.network, str(folder / WEIGHTS_FILE))
+        return {**self.images.save(folder), "name": self.network.name, "resize": self.network.resize}
+
+    @classmethod
+    def load(cls, folder: Path, options: dict[str, Any]) -> Self:
+        network = ImageNetwork(options["name"], options["resize"])
+        load_model(network, folder / WEIGHTS_FILE)
+        return cls(ImageFeaturizer.load(folder, options), network)
+
+
+FEATURIZER = ImageEmbeddingFeaturizer
