@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -20,3 +21,12 @@ def real_data():
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TOPK_TRAIN_DATA", str(tmp_path / "data-root"))
+
+
+@pytest.fixture(params=["compiled", "torch"])
+def kernels(request):
+    """Runs a test on the compiled CPU kernels, and again on the twins that GPUs use."""
+    from topk_train.kernels.runtime import torch_twins
+
+    with torch_twins() if request.param == "torch" else nullcontext():
+        yield

@@ -1,0 +1,74 @@
+"""Smooth Lk: ε·H(p) is added inside the supremum of the paper's eq. 10.
+
+With z = clip(u - t, 0, 1) the projection of u onto {0 ≤ z ≤ 1, Σ z = k}, and r = u - z, Lk is 1 + max(r) - u_y.
+The smoothers soften that maximum. Both are convex, smooth and top-k consistent for every ε > 0.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from topk_train.errors import UserError
+from topk_train.kernels.candidates import Keep
+from topk_train.losses.surrogate import Solution, Surrogate, Truth, checked_k, fenchel_young
+from topk_train.losses.thresholds import capped_threshold, simplex_threshold
+from topk_train.losses.view import ScoreView
+
+HEAD_START = 32  # Scores beyond k that the dense smoother solves on first, to spare passes over all of them.
+
+
+def _residual(scores: Tensor, threshold: Tensor) -> Tensor:
+    """u - clip(u - t, 0, 1), in a form that is right at -inf too."""
+    return torch.maximum(torch.minimum(scores, threshold.to(scores.dtype)[:, None]), scores - 1)
+
+
+class _SmoothedLk(Surrogate):
+    k: int
+
+    def __init__(self, k: int, smoothing: float = 1.0) -> None:
+        if not 0 < smoothing < math.inf:
+            raise UserError(f"smoothing must be finite and above 0, got {smoothing}")
+        self.k, self.smoothing = checked_k(k), float(smoothing)
+
+
+class EntropyLk(_SmoothedLk):
+    """1 + ε·logsumexp(r/ε) - u_y, with the dense gradient softmax(r/ε) - e_y."""
+
+    name = "lk_smooth"
+
+    def solve(self, view: ScoreView, truth: Truth, true_scores: Tensor) -> Solution:
+        view.start_from_best(self.k + HEAD_START)
+        threshold = capped_threshold(view, self.k)
+        largest = threshold.clamp(min=-1).to(view.dtype)[:, None]
+
+        def exponentials(scores: Tensor) -> Tensor:
+            return _residual(scores, threshold).sub_(largest).div_(self.smoothing).exp_()
+
+        partition = view.total(lambda scores: exponentials(scores).sum(dim=1))
+        conjugate = 1 + largest[:, 0] + self.smoothing * partition.log()
+        share = partition.reciprocal().to(view.dtype)[:, None]
+        return fenchel_young(conjugate, lambda scores, _: exponentials(scores).mul_(share), truth, true_scores)
+
+
+class QuadraticLk(_SmoothedLk):
+    """1 + ⟨p̂, r⟩ + ε(1 - ‖p̂‖²)/2 - u_y, with the sparse p̂ = (r - s)₊/ε.
+
+    Σ (r - s)₊ is the larger of Σ (u - s)₊ - k and Σ (u - 1 - s)₊, so s = max(τ(k + ε), τ(ε) - 1) in terms of simplex
+    thresholds, and no score at or under s plays a part.
+    """
+
+    name = "lk_sparse"
+
+    def keep(self, capacity: int) -> Keep:
+        return Keep(max(capacity, self.k + 1), self.k + self.smoothing, 1 + self.smoothing)
+
+    def solve(self, view: ScoreView, truth: Truth, true_scores: Tensor) -> Solution:
+        floor = simplex_threshold(view, self.k + self.smoothing, simplex_threshold(view, self.smoothing) - 1)
+        threshold = capped_threshold(view, self.k)
+
+        def predict(scores: Tensor, _: Tensor | None = None) -> Tensor:
+            return _residual(scores, threshold).sub_(floor[:, None]).clamp_(min=0).div_(self.smoothing)
+
+        squared_norm = view.total(lambda scores: predict(scores).square_().sum(dim=1))
+        return fenchel_young(1 + floor + self.smoothing * (1 + squared_norm) / 2, predict, truth, true_scores, floor)

@@ -1,0 +1,31 @@
+"""A matrix whose gradient touches few rows."""
+
+import torch
+from torch import Tensor, nn
+
+from topk_train.kernels.rows import RowGradient
+
+BLOCK_ROWS = 4096
+
+
+class Table(nn.Module):
+    """Backward passes leave row gradients in `pending`; autograd itself never sees the weight.
+
+    Lightning's clipping, AdamW and NCCL all refuse sparse gradients, so the optimiser exchanges, clips and applies them.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.pending: list[RowGradient] = []
+
+
+def random_rows(rows: range, dim: int, norm: float, seed: int) -> Tensor:
+    """Gaussian rows of about that norm. A row depends on the seed and its id alone, and not on how rows are shared."""
+    weight, generator = torch.empty(len(rows), dim), torch.Generator()
+    for start in range(rows.start - rows.start % BLOCK_ROWS, rows.stop, BLOCK_ROWS):
+        generator.manual_seed((seed * 1_000_003 + start // BLOCK_ROWS + 1) % 2**32)
+        block = torch.empty(BLOCK_ROWS, dim).normal_(std=norm / dim**0.5, generator=generator)
+        low, high = max(start, rows.start), min(start + BLOCK_ROWS, rows.stop)
+        weight[low - rows.start : high - rows.start] = block[low - start : high - start]
+    return weight

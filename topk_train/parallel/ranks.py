@@ -1,0 +1,70 @@
+"""The collectives in use: dense all-reduce, all-gather and broadcast, which gloo and NCCL both have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass
+class Ranks:
+    """The processes that share a computation. With one process, every collective returns its input."""
+
+    rank: int = 0
+    size: int = 1
+    bytes_sent: int = 0  # The payload that this rank has handed to collectives.
+
+    @classmethod
+    def world(cls) -> "Ranks":
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else cls()
+
+    def share(self, total: int, rank: int | None = None) -> range:
+        """A rank's contiguous part of range(total); parts differ by at most one, and may be empty."""
+        rank = self.rank if rank is None else rank
+        return range(total * rank // self.size, total * (rank + 1) // self.size)
+
+    def _outgoing(self, tensor: Tensor) -> Tensor:
+        self.bytes_sent += tensor.nbytes
+        return tensor.contiguous()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """May overwrite `tensor`."""
+        if self.size > 1:
+            dist.all_reduce(tensor := self._outgoing(tensor))
+        return tensor
+
+    def max(self, tensor: Tensor) -> Tensor:
+        """May overwrite `tensor`."""
+        if self.size > 1:
+            dist.all_reduce(tensor := self._outgoing(tensor), dist.ReduceOp.MAX)
+        return tensor
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's value; may overwrite `tensor`."""
+        if self.size > 1:
+            dist.broadcast(tensor := self._outgoing(tensor), 0)
+        return tensor
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor, in order of rank; the shapes must agree."""
+        if self.size == 1:
+            return [tensor]
+        tensor = self._outgoing(tensor)
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor)
+        return parts
+
+    def gather_uneven(self, tensor: Tensor, lengths: Sequence[int] | None = None) -> list[Tensor]:
+        """As `gather`, for first axes that differ. Known `lengths` save a round trip."""
+        if self.size == 1:
+            return [tensor]
+        if lengths is None:
+            lengths = torch.cat(self.gather(torch.tensor([len(tensor)], device=tensor.device))).tolist()
+        padded = tensor.new_zeros(max(1, *lengths), *tensor.shape[1:])
+        padded[: len(tensor)] = tensor
+        return [part[:length] for part, length in zip(self.gather(padded), lengths, strict=True)]
+
+
+ALONE = Ranks()
