@@ -1,0 +1,44 @@
+# Your own files. docs/data.md describes the formats and every option.
+_target_: topk_train.data.files.load_files
+batch_size: auto
+
+# Each is a path, a glob or a list.
+train: null
+val: null  # null: rows are set aside from train
+test: null
+# For inputs that hold no labels (npz, npy, plain text): the files of their labels.
+train_labels: null
+val_labels: null
+test_labels: null
+label_names: null  # a file with the name of label 0, 1, …
+label_texts: null  # a file with a text for each label
+
+# Reading. null: found from the content, or by the usual names.
+format: auto  # csv, tsv, jsonl, json, parquet, fasttext, xmc, libsvm, pecos, npz, npy, text
+encoding: null
+delimiter: null
+column_names: null  # for a table with no header, such as labels,text
+text_columns: null
+label_column: null
+id_column: null
+label_separator: null  # none keeps a cell whole
+label_prefix: null  # null: __label__
+index_base: null  # the first feature id; null: 0
+
+# Validation.
+val_fraction: 0.05
+val_max_rows: 2000
+val_file_max_rows: null  # caps the rows taken from a val file
+split_seed: 0
+group_column: null  # rows that share its value stay on one side
+time_column: null  # the latest rows validate
+
+# Features of text.
+word_pairs: false
+min_count: 1
+max_features: 1000000
+# Sparse features.
+idf: auto  # auto: when the values are counts
+normalize: true
+
+cache: true

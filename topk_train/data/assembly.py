@@ -1,0 +1,196 @@
+"""Turns rows that have been read into a `Dataset`: splits them, numbers their labels and featurises them."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from topk_train.data.chunk import Chunk, LabelRows, RawInputs, SparseRows, kind_of
+from topk_train.data.dataset import Dataset, Features, Split
+from topk_train.data.featurizer import Featurizer
+from topk_train.data.featurizers.dense import DenseFeaturizer
+from topk_train.data.featurizers.sparse import SparseFeaturizer
+from topk_train.data.featurizers.text import TextFeaturizer
+from topk_train.data.label_set import LabelSet
+from topk_train.data.ragged import Ragged
+from topk_train.data.rows import join_rows
+from topk_train.data.splitting import SplitOptions, sample, split_rows
+from topk_train.data.texts import Texts
+from topk_train.errors import UserError
+
+
+@dataclass(frozen=True)
+class ModelStart:
+    """A trained model to continue from. Its labels and features keep their ids, and new ones come after them."""
+
+    featurizer: Featurizer
+    label_names: Sequence[str]  # "0", "1", … for a model whose labels have no names
+
+
+@dataclass(frozen=True)
+class FeatureOptions:
+    word_pairs: bool = False
+    min_count: int = 1
+    max_features: int = 1_000_000
+    idf: bool | str = "auto"
+    normalize: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("min_count", "max_features"):
+            if not (isinstance(value := getattr(self, name), int) and value >= 1):
+                raise UserError(f"{name} must be a whole number of at least 1; got {value!r}")
+        for name in ("word_pairs", "normalize"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise UserError(f"{name} must be true or false; got {value!r}")
+        if self.idf not in (True, False, "auto"):
+            raise UserError(f"idf must be auto, true or false; got {self.idf!r}")
+
+
+@dataclass(frozen=True)
+class KnownLabels:
+    """Labels that belong to the set whether or not a row has them, and the texts of some labels."""
+
+    names: Sequence[str] = ()
+    texts: dict[str, str] = field(default_factory=dict)
+
+
+def _describe(inputs: RawInputs) -> str:
+    if isinstance(inputs, np.ndarray):
+        return f"dense rows of {inputs.shape[1]} numbers"
+    return "sparse features" if isinstance(inputs, SparseRows) else "text"
+
+
+def _join_inputs(parts: list[Any]) -> RawInputs:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    if not isinstance(parts[0], SparseRows):
+        return Texts.join(parts)
+    rows = [replace(part.rows, ids=part.rows.ids - part.index_base) if part.index_base else part.rows for part in parts]
+    return SparseRows(join_rows(rows), 0, max(part.width for part in parts))
+
+
+def gather(chunks: Iterable[tuple[Path, Chunk]], like: Chunk | None = None) -> Chunk:
+    """All the rows as one compact chunk. Their inputs must be of one kind, and of `like`'s."""
+    inputs, labels, keys = [], [], []
+    expected = like and _describe(like.inputs)
+    for path, chunk in chunks:
+        expected = expected or _describe(chunk.inputs)
+        if _describe(chunk.inputs) != expected:
+            raise UserError(f"{path} holds {_describe(chunk.inputs)}, but the files before it hold {expected}")
+        inputs.append(Texts.of(chunk.inputs) if kind_of(chunk.inputs) == "text" else chunk.inputs)  # type: ignore[arg-type]
+        labels.append(chunk.labels)
+        keys.append(chunk.keys or ())
+    return Chunk(_join_inputs(inputs), LabelRows.join(labels), keys=list(chain.from_iterable(keys)) or None)
+
+
+def _select(rows: Chunk, keep: np.ndarray) -> Chunk:
+    if keep.all():
+        return rows
+    places, inputs = np.flatnonzero(keep), rows.inputs
+    if isinstance(inputs, SparseRows):
+        inputs = replace(inputs, rows=inputs.rows.take(places))
+    else:
+        inputs = inputs.select(keep) if isinstance(inputs, Texts) else np.asarray(inputs)[places]
+    return Chunk(inputs, replace(rows.labels, rows=rows.labels.rows.take(places)))
+
+
+def _earlier_featurizer(start: ModelStart | None, inputs: RawInputs) -> Any:
+    if start is None:
+        return None
+    earlier, kind = start.featurizer, kind_of(inputs)
+    if kind == "text" and earlier.kind not in ("text", "sparse", "dense", "image"):
+        return None  # A pretrained encoder brings its own tokeniser, and reads `Split.texts`.
+    has_other_width = isinstance(inputs, np.ndarray) and inputs.shape[1] != getattr(earlier, "width", None)
+    if earlier.kind != kind or has_other_width:
+        takes = f"dense rows of {earlier.width} numbers" if isinstance(earlier, DenseFeaturizer) else earlier.kind
+        raise UserError(f"the model of init_from takes {takes} input, but the data holds {_describe(inputs)}")
+    return earlier
+
+
+def _fit(
+    inputs: RawInputs, label_texts: Texts | None, options: FeatureOptions, index_base: int, earlier: Any
+) -> tuple[Any, Features, Features | None]:
+    """The featuriser, and the features of the training rows and of the label texts."""
+    featurizer: Any
+    if isinstance(inputs, np.ndarray):
+        featurizer = DenseFeaturizer(inputs.shape[1])
+    elif isinstance(inputs, SparseRows):
+        featurizer = earlier or SparseFeaturizer.for_values(inputs, normalize=options.normalize, idf=options.idf)
+        featurizer = replace(featurizer.extend(inputs), index_base=index_base)
+    else:
+        featurizer, features = (earlier or TextFeaturizer.empty()).extend(
+            [inputs] if label_texts is None else [inputs, label_texts],
+            word_pairs=options.word_pairs,
+            min_count=options.min_count,
+            max_features=options.max_features,
+        )
+        return featurizer, features[0], None if label_texts is None else features[1]
+    return featurizer, featurizer.transform(inputs), None
+
+
+def _fingerprint(splits: Iterable[Split], label_set: LabelSet, label_texts: Texts | None) -> str:
+    digest = hashlib.sha256(repr(label_set.size).encode())
+    parts: list[Any] = [Texts.of(label_set.names or ()), label_texts]
+    for split in splits:
+        parts += [split.labels, split.texts, split.features.bags, split.features.dense]
+    for part in parts:
+        for array in vars(part).values() if isinstance(part, Ragged | Texts) else [part]:
+            digest.update(repr(getattr(array, "shape", None)).encode())
+            digest.update(b"" if array is None else np.ascontiguousarray(array).ravel().data)
+    return digest.hexdigest()[:32]
+
+
+def assemble(
+    train: Chunk,
+    val: Chunk | None,
+    test: Chunk | None,
+    *,
+    known: KnownLabels,
+    splitting: SplitOptions,
+    featurizing: FeatureOptions,
+    read_options: dict[str, Any],
+    start: ModelStart | None,
+) -> Dataset:
+    """The chunks come from `gather`. Features are fitted on the rows that train, and on the label texts."""
+    earlier = _earlier_featurizer(start, train.inputs)
+    label_set = LabelSet(train.labels, start.label_names if start else (), known.names)
+    if val is None:
+        is_train, is_val = split_rows(train.labels.rows.lengths > 0, train.keys, splitting)
+        train, val = _select(train, is_train), _select(train, is_val)
+    else:
+        val = _select(val, sample(np.ones(len(val), bool), splitting.val_file_max_rows, splitting.split_seed))
+
+    label_texts = None
+    if known.texts:
+        label_texts = Texts.of(
+            known.texts.get(name) or name for name in label_set.names or map(str, range(label_set.size))
+        )
+    index_base = read_options.get("index_base", 0)
+    featurizer, train_features, label_features = _fit(train.inputs, label_texts, featurizing, index_base, earlier)
+    if train_features.bags is not None and len(train_features.bags.ids) == 0:
+        raise UserError("no training row has any word or feature; check text_columns, or lower min_count")
+
+    def to_split(rows: Chunk) -> Split:
+        features = train_features if rows is train else featurizer.transform(rows.inputs)
+        return Split(
+            features, label_set.encode(rows.labels), texts=rows.inputs if isinstance(rows.inputs, Texts) else None
+        )
+
+    splits = [to_split(rows) for rows in (train, val, test) if rows is not None]
+    return Dataset(
+        kind=featurizer.kind,
+        train=splits[0],
+        val=splits[1],
+        test=None if test is None else splits[2],
+        num_labels=label_set.size,
+        num_features=featurizer.num_features,
+        featurizer=replace(featurizer, read_options=read_options),
+        fingerprint=_fingerprint(splits, label_set, label_texts),
+        label_names=label_set.names,
+        label_texts=label_texts,
+        label_features=label_features,
+    )

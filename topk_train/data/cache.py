@@ -1,0 +1,147 @@
+"""Keeps parsed datasets on disk as memory-mapped arrays, which the processes of one machine share."""
+
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from topk_train import __version__
+from topk_train.atomic import atomic_folder
+from topk_train.data.array_files import load_array
+from topk_train.data.dataset import Dataset, Features, Split
+from topk_train.data.featurizer import load_featurizer, save_featurizer
+from topk_train.data.ragged import Ragged
+from topk_train.data.root import data_root
+from topk_train.data.texts import Texts
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1  # Raise it when the layout changes, or when the same files would give another dataset.
+_SPLITS = ("train", "val", "test")
+_SCALARS = ("kind", "num_labels", "num_features", "fingerprint")
+
+
+def _parts(dataset: Dataset) -> Iterator[tuple[str, Any]]:
+    for name in _SPLITS:
+        if (split := getattr(dataset, name)) is not None:
+            yield from ((f"{name}_{part}", getattr(split, part)) for part in ("labels", "texts"))
+            yield from ((f"{name}_{part}", getattr(split.features, part)) for part in ("bags", "dense"))
+    yield "label_names", None if dataset.label_names is None else Texts.of(dataset.label_names)
+    yield "label_texts", dataset.label_texts
+    yield "label_bags", None if dataset.label_features is None else dataset.label_features.bags
+
+
+def _save(dataset: Dataset, folder: Path, contents: list[str]) -> None:
+    fields = {}
+    for name, part in _parts(dataset):
+        if part is not None:
+            arrays = {"array": part} if isinstance(part, np.ndarray) else vars(part)
+            fields[name] = [field for field, array in arrays.items() if array is not None]
+            for field in fields[name]:
+                np.save(folder / f"{name}.{field}.npy", arrays[field])
+    manifest = {
+        "version": [VERSION, __version__],
+        "contents": contents,
+        "fields": fields,
+        "featurizer": save_featurizer(dataset.featurizer, folder / "featurizer"),
+        **{name: getattr(dataset, name) for name in _SCALARS},
+    }
+    (folder / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+
+def _load(folder: Path, contents: list[str]) -> Dataset | None:
+    """None if the entry is missing or out of date."""
+    if not (folder / "manifest.json").exists():
+        return None
+    manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
+    if manifest["version"] != [VERSION, __version__] or manifest["contents"] != contents:
+        return None
+
+    def part(name: str, build: Callable[..., Any]) -> Any:
+        fields = manifest["fields"].get(name)
+        return fields and build(**{field: load_array(folder / f"{name}.{field}.npy") for field in fields})
+
+    def split(name: str) -> Any:
+        features = Features(part(f"{name}_bags", Ragged), part(f"{name}_dense", lambda array: array))
+        labels = part(f"{name}_labels", Ragged)
+        return None if labels is None else Split(features, labels, texts=part(f"{name}_texts", Texts))
+
+    names, label_bags = part("label_names", Texts), part("label_bags", Ragged)
+    return Dataset(
+        **{name: manifest[name] for name in _SCALARS},
+        **{name: split(name) for name in _SPLITS},
+        featurizer=load_featurizer(folder / "featurizer", manifest["featurizer"]),
+        label_names=None if names is None else list(names),
+        label_texts=part("label_texts", Texts),
+        label_features=None if label_bags is None else Features(label_bags),
+    )
+
+
+def _load_if_sound(folder: Path, contents: list[str]) -> Dataset | None:
+    try:
+        return _load(folder, contents)
+    except (ValueError, KeyError, TypeError, OSError) as error:
+        logger.warning("The cache in %s is damaged (%s), so the files are read again", folder, error)
+        return None
+
+
+def _content_hashes(files: Sequence[Path]) -> list[str]:
+    """Sizes and times miss an edit within one tick of the clock; hashing costs a small part of parsing."""
+    hashes = []
+    for path in files:
+        with path.open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hashes
+
+
+def _lock(folder: Path, stack: ExitStack) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        stack.enter_context(lock.acquire(timeout=5))
+    except Timeout:
+        logger.info("Waiting for another process, which is preparing the same data (%s)", lock.lock_file)
+        stack.enter_context(lock.acquire())
+
+
+def cached(build: Callable[[], Dataset], files: Sequence[Path], settings: object, root: Path | None = None) -> Dataset:
+    """What `build` returns, kept until the content of `files` changes. Of several processes, one builds it.
+
+    Each combination of paths and JSON `settings` has one entry, which a change of content replaces.
+    """
+    if not all(path.is_file() for path in files):
+        return build()  # A pipe can be read only once.
+    key = json.dumps([[str(path.resolve()) for path in files], settings], sort_keys=True)
+    folder = (root or data_root()) / "cache" / hashlib.sha256(key.encode()).hexdigest()[:24]
+    contents = _content_hashes(files)
+    with ExitStack() as stack:
+        problem = None
+        try:
+            _lock(folder, stack)
+        except (OSError, NotImplementedError) as error:
+            problem = error  # An entry that was prepared earlier can still be read.
+        if (dataset := _load_if_sound(folder, contents)) is not None:
+            logger.info("Using the parsed data in %s", folder)
+            return dataset
+        dataset = build()
+        if problem is None and _content_hashes(files) == contents:  # A file may change while it is read.
+            try:
+                for draft in folder.parent.glob(f".{folder.name}.*.tmp"):
+                    shutil.rmtree(draft, ignore_errors=True)  # Left by a process that was killed.
+                with atomic_folder(folder) as draft:
+                    _save(dataset, draft, contents)
+            except OSError as error:
+                problem = error
+            else:
+                logger.info("Cached the parsed data in %s", folder)
+                return _load(folder, contents) or dataset
+        if problem is not None:
+            logger.warning("Going on without a cache (%s); set TOPK_TRAIN_DATA to a writable folder", problem)
+        return dataset

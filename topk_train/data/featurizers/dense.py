@@ -1,0 +1,50 @@
+"""Rows of numbers, such as embeddings, passed on as they are."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from topk_train.data.dataset import Features
+from topk_train.data.featurizer import Featurizer
+from topk_train.data.raw_rows import dense_row
+from topk_train.errors import UserError
+
+
+@dataclass(frozen=True)
+class DenseFeaturizer(Featurizer):
+    """A raw row is a list of `width` finite numbers."""
+
+    kind: ClassVar[str] = "dense"
+
+    width: int
+    read_options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def num_features(self) -> int:
+        return self.width
+
+    def transform(self, inputs: Any) -> Features:
+        if isinstance(inputs, np.ndarray) and inputs.shape[1:] == (self.width,) and inputs.dtype.kind in "biuf":
+            with np.errstate(over="ignore"):
+                dense = np.ascontiguousarray(inputs, np.float32)
+            if np.isfinite(dense).all():
+                return Features(dense=dense)
+        dense = np.empty((len(inputs), self.width), np.float32)
+        for number, row in enumerate(inputs):
+            try:
+                dense[number] = dense_row(row, self.width)
+            except ValueError as error:
+                raise UserError(f"row {number}: {error}") from None
+        return Features(dense=dense)
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return {"width": int(self.width), "read_options": self.read_options}
+
+    @classmethod
+    def load(cls, folder: Path, options: dict[str, Any]) -> Self:
+        return cls(**options)
+
+
+FEATURIZER = DenseFeaturizer

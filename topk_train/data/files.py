@@ -1,0 +1,127 @@
+"""`data=files`: a dataset from the user's own files."""
+
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from topk_train.data.assembly import FeatureOptions, KnownLabels, ModelStart, assemble, gather
+from topk_train.data.cache import cached
+from topk_train.data.chunk import Chunk, Request
+from topk_train.data.dataset import Dataset
+from topk_train.data.label_files import find_companion, made_distinct, read_label_names, read_label_texts
+from topk_train.data.options import ReadOptions
+from topk_train.data.reading import Numbering, read_files
+from topk_train.data.source import Paths, expand_paths
+from topk_train.data.splitting import SplitOptions
+from topk_train.data.summary import log_summary
+from topk_train.errors import UserError
+
+__all__ = ["ModelStart", "load_files"]
+
+
+def sort_options(options: dict[str, Any], *groups: type) -> list[Any]:
+    """One instance of each dataclass in `groups`, from the options that are its fields."""
+    names = [[field.name for field in fields(group)] for group in groups]
+    if unknown := set(options).difference(*names):
+        raise UserError(f"unknown data option {', '.join(sorted(unknown))}; see `--help` for the options")
+    return [
+        group(**{key: options[key] for key in own if key in options}) for group, own in zip(groups, names, strict=True)
+    ]
+
+
+def _known_labels(reading: ReadOptions, texts_path: str | None) -> tuple[KnownLabels, Numbering | None]:
+    names = read_label_names(reading.label_names, reading.encoding) if reading.label_names else None
+    if texts_path is None:
+        return KnownLabels(names or ()), Numbering(names) if names else None
+    listed = read_label_texts(texts_path, reading.encoding)
+    keys = listed.names and made_distinct(listed.names, texts_path)
+    if names and not (keys and set(keys) & set(names)):
+        if len(names) != len(listed.texts):
+            raise UserError(
+                f"{texts_path} has {len(listed.texts):,} texts, but {reading.label_names} has {len(names):,} names; "
+                "write one text for each name, in the same order, or write name<tab>text"
+            )
+        keys = names
+    numbered = names or (keys if listed.names_are_numbered else None)
+    keys = keys or [str(number) for number in range(len(listed.texts))]
+    known = KnownLabels([*(names or ()), *keys], dict(zip(keys, listed.texts, strict=True)))
+    return known, Numbering(numbered) if numbered else None
+
+
+def _check_texts_fit(train: Chunk, known: KnownLabels, texts_path: str | None) -> None:
+    if known.texts and not any(name in known.texts for name in train.labels.distinct()[0]):
+        raise UserError(
+            f"{texts_path} has a text for none of the training labels; write name<tab>text on each line, or give "
+            "label_names, a file with the name that belongs to each line"
+        )
+
+
+def load_files(
+    train: Paths | None,
+    val: Paths | None = None,
+    test: Paths | None = None,
+    *,
+    seed: int = 0,
+    train_labels: Paths | None = None,
+    val_labels: Paths | None = None,
+    test_labels: Paths | None = None,
+    label_texts: str | None = None,
+    cache: bool = True,
+    start: ModelStart | None = None,
+    **options: Any,
+) -> Dataset:
+    """Read, split and featurise files. Each of them is a path, a glob or a list.
+
+    `options` are the fields of `ReadOptions`, `SplitOptions` and `FeatureOptions`. The run's `seed` changes nothing:
+    the split has its own, so that runs with different seeds are validated on the same rows.
+    """
+    if train is None:
+        raise UserError("data=files needs a training file: set data.train=FILE")
+    reading, splitting, featurizing = sort_options(options, ReadOptions, SplitOptions, FeatureOptions)
+    if reading.labels_file:
+        raise UserError("labels_file is for evaluating; for training, set train_labels, val_labels and test_labels")
+    if val is not None and splitting.key_column:
+        raise UserError("group_column and time_column choose the validation rows, so they cannot go with a val file")
+    if start is not None:
+        reading = reading.for_model(start.featurizer)
+    given = {"train": (train, train_labels), "val": (val, val_labels), "test": (test, test_labels)}
+    for name, (inputs, labels) in given.items():
+        if inputs is None and labels is not None:
+            raise UserError(f"{name}_labels is set, but {name}, the file of their inputs, is not")
+    parts = {
+        name: (expand_paths(inputs), None if labels is None else expand_paths(labels))
+        for name, (inputs, labels) in given.items()
+        if inputs is not None
+    }
+
+    def build() -> Dataset:
+        known, numbering = _known_labels(reading, label_texts)
+        request = Request(reading, need_labels=True, key_column=splitting.key_column)
+        rows: dict[str, Chunk] = {}
+        for name, (inputs, labels) in parts.items():
+            rows[name] = gather(read_files(inputs, labels, request, numbering), like=rows.get("train"))
+            request.key_column = None
+        _check_texts_fit(rows["train"], known, label_texts)
+        remembered = request.options.remembered()
+        earlier_names = list(start.label_names) if start else []
+        # Label numbers in later files then mean the model's own ids, with no list of names at hand.
+        if numbering and earlier_names[: len(numbering.names)] == numbering.names[: len(earlier_names)]:
+            remembered["labels_are_numbered"] = True
+        return assemble(
+            rows["train"], rows.get("val"), rows.get("test"),
+            known=known, splitting=splitting, featurizing=featurizing, read_options=remembered, start=start,
+        )  # fmt: skip
+
+    if cache and start is None:
+        files: list[Path] = [
+            path for listed in (reading.label_names, label_texts) if listed for path in expand_paths(listed)
+        ]
+        for inputs, labels in parts.values():
+            files += inputs + (labels or list(filter(None, map(find_companion, inputs))))
+        roles = {name: [len(inputs), len(labels or ())] for name, (inputs, labels) in parts.items()}
+        read_settings = asdict(reading) | {"label_names": bool(reading.label_names), "label_texts": bool(label_texts)}
+        dataset = cached(build, files, ["files", roles, read_settings, asdict(splitting), asdict(featurizing)])
+    else:
+        dataset = build()
+    log_summary(dataset)
+    return dataset

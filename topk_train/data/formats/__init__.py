@@ -1,0 +1,1 @@
+"""One reader per module: `read(source, request)` yields the file's rows as chunks."""

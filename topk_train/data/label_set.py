@@ -1,0 +1,58 @@
+"""Gives every label its id."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+
+from topk_train.data.chunk import LabelRows
+from topk_train.data.limits import MAX_LABELS
+from topk_train.data.ragged import Ragged
+from topk_train.data.rows import merge_repeats
+from topk_train.errors import UserError
+
+
+def _natural_order(name: str) -> tuple[int, int, str]:
+    """Numbers first, by value, so that labels 0, 1, 2, … get those ids in every format."""
+    return (0, len(name), name) if name.isdecimal() else (1, 0, name)
+
+
+class LabelSet:
+    """An earlier model's labels, then the declared ones in their order, then the training rows' others, sorted."""
+
+    def __init__(self, train: LabelRows, earlier: Sequence[str] = (), declared: Sequence[str] = ()) -> None:
+        self.names: list[str] | None = None  # None: a label's name is its id
+        self.size = train.declared
+        self._ids: dict[str, int] = {}
+        # A header's millions of numbered labels need no strings.
+        if earlier or declared or not self._are_ids(train):
+            self._name_labels(train, earlier, declared)
+        if self.size > MAX_LABELS:
+            raise UserError(f"there are {self.size:,} labels; the limit is {MAX_LABELS:,}")
+
+    def _name_labels(self, train: LabelRows, earlier: Sequence[str], declared: Sequence[str]) -> None:
+        seen = sorted(train.distinct()[0], key=_natural_order)
+        names = list(dict.fromkeys(chain(earlier, declared, map(str, range(train.declared)), seen)))
+        self.size = len(names)
+        if not all(name == str(number) for number, name in enumerate(names)):
+            self.names, self._ids = names, dict(zip(names, range(self.size), strict=True))
+
+    def _are_ids(self, labels: LabelRows) -> bool:
+        ids = labels.rows.ids
+        return self.names is None and labels.names is None and bool(((ids >= 0) & (ids < self.size)).all())
+
+    def _id(self, name: str) -> int:
+        if self.names is None and name.isdecimal() and len(name) < 10 and name == str(int(name)):
+            return int(name) if int(name) < self.size else -1
+        return self._ids.get(name, -1)
+
+    def encode(self, labels: LabelRows) -> Ragged:
+        """Distinct, ascending ids for each row. The labels outside the set get the ids from `size` on."""
+        ids = labels.rows.ids
+        if not self._are_ids(labels):
+            names, places = labels.distinct()
+            known = np.fromiter(map(self._id, names), np.int32, len(names))
+            unknown = sorted(np.flatnonzero(known < 0).tolist(), key=lambda place: _natural_order(names[place]))
+            known[unknown] = self.size + np.arange(len(unknown))
+            ids = known[places]
+        return merge_repeats(Ragged(labels.rows.offsets, ids))

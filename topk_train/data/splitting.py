@@ -1,0 +1,121 @@
+"""Chooses the training rows that are set aside for validation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from topk_train.errors import UserError
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    val_fraction: float = 0.05
+    val_max_rows: int | None = 2000
+    val_file_max_rows: int | None = None  # caps a validation file of the user's own
+    split_seed: int = 0
+    group_column: str | None = None
+    time_column: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.val_fraction, int | float) and 0 <= self.val_fraction < 1):
+            raise UserError(f"val_fraction must be at least 0 and under 1; got {self.val_fraction!r}")
+        for name, least in (("val_max_rows", 1), ("val_file_max_rows", 1), ("split_seed", 0)):
+            value = getattr(self, name)
+            if not ((value is None and least) or (isinstance(value, int) and value >= least)):
+                raise UserError(f"{name} must be a whole number of at least {least}; got {value!r}")
+        if self.group_column and self.time_column:
+            raise UserError("set either group_column or time_column, and not both")
+
+    @property
+    def key_column(self) -> str | None:
+        column = self.group_column or self.time_column
+        return None if column is None else str(column)
+
+
+def _group_numbers(keys: Sequence[Any]) -> np.ndarray:
+    """A number for each row's group. A row without a key is a group of its own."""
+    numbers: dict[object, int] = {}
+    spelled = ("" if key is None else " ".join(str(key).casefold().split()) for key in keys)
+    return np.array([numbers.setdefault(key or row, len(numbers)) for row, key in enumerate(spelled)])
+
+
+def _as_time(value: Any) -> tuple[bool, float]:
+    """Whether `value` is a date, and a number that sorts as it does. Times with no zone count as UTC."""
+    if isinstance(value, str):
+        try:
+            value = float(value)
+        except ValueError:
+            value = datetime.fromisoformat(value.strip().replace("/", "-").removesuffix(" UTC"))
+    if isinstance(value, date):
+        moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
+        return True, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    if isinstance(value, int | float | Decimal) and np.isfinite(float(value)):
+        return False, float(value)
+    raise ValueError
+
+
+def _times(keys: Sequence[Any], column: str) -> np.ndarray:
+    times: list[tuple[bool, float]] = []
+    for row, key in enumerate(keys):
+        try:
+            times.append(_as_time(key))
+        except (ValueError, OverflowError):
+            raise UserError(
+                f"training row {row}: {key!r:.40} in time_column {column!r} is no time; write a number or an "
+                "ISO 8601 date such as 2024-02-01 (01/02/2024 could mean two days)"
+            ) from None
+        if times[-1][0] != times[0][0]:
+            raise UserError(f"training row {row}: time_column {column!r} mixes dates and numbers; use one kind")
+    return np.array([time for _, time in times])
+
+
+def _whole_groups(groups: np.ndarray, wanted: int, rng: np.random.Generator) -> np.ndarray:
+    """Random groups that fit in `wanted` rows, or the smallest group if none does."""
+    sizes = np.bincount(groups)
+    order = rng.permutation(len(sizes))
+    chosen, room = [], wanted
+    for group, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        if size <= room:
+            chosen.append(group)
+            room -= size
+        if room == 0:
+            break
+    return np.isin(groups, chosen or [sizes.argmin()])
+
+
+def sample(candidates: np.ndarray, wanted: int | None, seed: int) -> np.ndarray:
+    """A mask with at most `wanted` of the rows that are true in `candidates`."""
+    chosen = np.zeros(len(candidates), bool)
+    chosen[np.random.default_rng(seed).permutation(np.flatnonzero(candidates))[:wanted]] = True
+    return chosen
+
+
+def split_rows(
+    has_labels: np.ndarray, keys: Sequence[Any] | None, options: SplitOptions
+) -> tuple[np.ndarray, np.ndarray]:
+    """Masks of the training rows and of the validation rows."""
+    num_labelled = int(has_labels.sum())
+    if num_labelled < 2:
+        raise UserError("one labelled row is too few to set some aside for validation; add rows, or give a val file")
+    wanted = min(max(1, round(options.val_fraction * num_labelled)), options.val_max_rows or num_labelled)
+    wanted = min(wanted, num_labelled - 1)
+    if keys is None:
+        held_out = sample(has_labels, wanted, options.split_seed)
+    elif options.time_column:
+        times = _times(keys, options.time_column)
+        labelled_times = np.sort(times[has_labels])
+        boundary = labelled_times[-wanted - 1]
+        # Rows of one time stay on one side.
+        held_out = times > boundary if labelled_times[-1] > boundary else times >= boundary
+    else:
+        groups = _group_numbers(keys)
+        labelled_groups, renumbered = np.unique(groups[has_labels], return_inverse=True)
+        chosen = _whole_groups(renumbered, wanted, np.random.default_rng(options.split_seed))
+        held_out = np.isin(groups, labelled_groups[renumbered[chosen]])
+    if not (has_labels & ~held_out).any():
+        raise UserError(f"every labelled row has the same {options.key_column!r}, so it cannot split the rows")
+    return ~held_out, sample(held_out & has_labels, options.val_max_rows, options.split_seed)

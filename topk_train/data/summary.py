@@ -1,0 +1,60 @@
+"""Tells the user what was read."""
+
+import logging
+
+import numpy as np
+
+from topk_train.data.dataset import Dataset, Split
+
+logger = logging.getLogger(__name__)
+
+_HEADINGS = ("rows", "labels/row", "unlabelled", "empty", "unseen labels")
+
+
+def _figures(split: Split, dataset: Dataset) -> tuple[str, ...]:
+    bags, dense = split.features.bags, split.features.dense
+    empty = (bags.lengths == 0).sum() if bags is not None else len(split) - np.any(dense, axis=1).sum()  # type: ignore[arg-type]
+    used = np.unique(split.labels.ids)
+    seen = np.count_nonzero(dataset.label_counts[used[used < dataset.num_labels]])
+    per_row = len(split.labels.ids) / max(1, len(split))
+    unlabelled = (split.labels.lengths == 0).sum()
+    return f"{len(split):,}", f"{per_row:.2f}", f"{unlabelled:,}", f"{empty:,}", f"{len(used) - seen:,}"
+
+
+def summarize(dataset: Dataset) -> str:
+    """A table of the splits. An empty row has no known word or feature; an unseen label has no training row."""
+    untrained = dataset.num_labels - np.count_nonzero(dataset.label_counts)
+    lines = [
+        f"Read {dataset.kind} data: {dataset.num_features:,} features, {dataset.num_labels:,} labels"
+        + (f" ({untrained:,} with no training row)" if untrained else "")
+        + ("" if dataset.label_texts is None else ", with label texts")
+    ]
+    splits = {"train": dataset.train, "val": dataset.val, "test": dataset.test}
+    rows = {"": _HEADINGS} | {name: _figures(split, dataset) for name, split in splits.items() if split is not None}
+    widths = [max(map(len, column)) for column in zip(*rows.values(), strict=True)]
+    lines += [f"  {name:5}  " + "  ".join(map(str.rjust, cells, widths)) for name, cells in rows.items()]
+    return "\n".join(lines)
+
+
+def doubts(dataset: Dataset) -> list[str]:
+    """Signs that a file was read in another way than its owner meant."""
+    found = []
+    names, counts = dataset.label_names, dataset.label_counts
+    if names is not None and len(dataset.train) >= 50 and dataset.train.labels.lengths.max() == 1:
+        spaced = [name for name in names[:1000] if " " in name]
+        if np.count_nonzero(counts) > len(dataset.train) / 2 and len(spaced) > len(names[:1000]) / 2:
+            found.append(f"Most rows have a label of their own, such as {spaced[0]!r}. If spaces separate labels, "
+                         "set label_separator=space")  # fmt: skip
+    if dataset.test is not None and not (dataset.test.labels.ids < dataset.num_labels).any():
+        found.append("No label of the test rows is among the training labels. Check that the files spell them alike")
+    bags = dataset.train.features.bags
+    if bags is not None and dataset.num_features > max(1_000_000, 10 * len(bags.ids)):
+        found.append(f"The feature ids reach {dataset.num_features:,}, and few of them are in use. Each id below the "
+                     "largest takes a row of the model, so renumber them to save memory")  # fmt: skip
+    return found
+
+
+def log_summary(dataset: Dataset) -> None:
+    logger.info("%s", summarize(dataset))
+    for doubt in doubts(dataset):
+        logger.warning("%s", doubt)
