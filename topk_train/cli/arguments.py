@@ -10,7 +10,7 @@ COMMANDS = ("train", "prepare", "evaluate", "predict", "serve", "compare", "pape
 FLAGS_WITH_VALUE = {"--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp", "--cfg", "-c", "--package"}
 # Hydra's grammar rejects ordinary paths, column names and separators, so the values of these keys are quoted.
 TEXT_KEYS = {"train", "val", "test", "root", "input", "output", "resume", "init_from", "label_texts", "label_names"}
-TEXT_KEY_ENDINGS = ("_dir", "_file", "_column", "_columns", "_separator", "_prefix", "_labels", "delimiter")
+TEXT_KEY_ENDINGS = ("_dir", "_file", "_column", "_columns", "_separator", "_prefix", "_labels", "delimiter", "_names")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Keeps parsed datasets on disk as memory-mapped arrays, which the processes of one machine share."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -92,6 +93,17 @@ def _load_if_sound(folder: Path, contents: list[str]) -> Dataset | None:
         return None
 
 
+def _without_gc(build: Callable[[], Dataset]) -> Dataset:
+    """Parsing makes millions of small objects and no cycles, so the collector would only slow it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return build()
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _content_hashes(files: Sequence[Path]) -> list[str]:
     """Sizes and times miss an edit within one tick of the clock; hashing costs a small part of parsing."""
     hashes = []
@@ -130,7 +142,7 @@ def cached(build: Callable[[], Dataset], files: Sequence[Path], settings: object
         if (dataset := _load_if_sound(folder, contents)) is not None:
             logger.info("Using the parsed data in %s", folder)
             return dataset
-        dataset = build()
+        dataset = _without_gc(build)
         if problem is None and _content_hashes(files) == contents:  # A file may change while it is read.
             try:
                 for draft in folder.parent.glob(f".{folder.name}.*.tmp"):

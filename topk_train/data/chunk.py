@@ -1,8 +1,9 @@
 """What every reader yields: some consecutive rows of a file."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from itertools import chain, count, pairwise
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -42,21 +43,20 @@ class LabelRows(Sequence[list[str]]):
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[str]]) -> Self:
-        flat = list(chain.from_iterable(rows))
-        names = list(dict.fromkeys(flat))
-        ids = np.fromiter(map(dict(zip(names, range(len(names)), strict=True)).__getitem__, flat), np.int32, len(flat))
-        return cls(Ragged(offsets_of(list(map(len, rows))), ids), names)
+        index: dict[str, int] = defaultdict(count().__next__)
+        ids = np.fromiter(map(index.__getitem__, chain.from_iterable(rows)), np.int32)
+        return cls(Ragged(offsets_of(list(map(len, rows))), ids), list(index))
 
     @classmethod
     def join(cls, parts: Sequence["LabelRows"]) -> Self:
         declared = max(part.declared for part in parts)
         if all(part.names is None or not len(part.rows.ids) for part in parts):
             return cls(join_rows([part.rows for part in parts]), None, declared)
-        index: dict[str, int] = {}
+        index: dict[str, int] = defaultdict(count().__next__)
         renumbered = []
         for part in parts:
             names, places = part.distinct()
-            ids = np.array([index.setdefault(name, len(index)) for name in names], np.int32)
+            ids = np.fromiter(map(index.__getitem__, names), np.int32, len(names))
             renumbered.append(Ragged(part.rows.offsets, ids[places]))
         return cls(join_rows(renumbered), list(index), declared)
 

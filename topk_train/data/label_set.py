@@ -1,7 +1,7 @@
 """Gives every label its id."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, count, filterfalse
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from topk_train.data.rows import merge_repeats
 from topk_train.errors import UserError
 
 
-def _natural_order(name: str) -> tuple[int, int, str]:
+def _in_natural_order(names: list[str]) -> list[str]:
     """Numbers first, by value, so that labels 0, 1, 2, … get those ids in every format."""
-    return (0, len(name), name) if name.isdecimal() else (1, 0, name)
+    return sorted(sorted(filter(str.isdecimal, names)), key=len) + sorted(filterfalse(str.isdecimal, names))
 
 
 class LabelSet:
@@ -31,8 +31,8 @@ class LabelSet:
             raise UserError(f"there are {self.size:,} labels; the limit is {MAX_LABELS:,}")
 
     def _name_labels(self, train: LabelRows, earlier: Sequence[str], declared: Sequence[str]) -> None:
-        seen = sorted(train.distinct()[0], key=_natural_order)
-        names = list(dict.fromkeys(chain(earlier, declared, map(str, range(train.declared)), seen)))
+        listed = dict.fromkeys(chain(earlier, declared, map(str, range(train.declared))))
+        names = [*listed, *_in_natural_order(list(filterfalse(listed.__contains__, train.distinct()[0])))]
         self.size = len(names)
         if not all(name == str(number) for number, name in enumerate(names)):
             self.names, self._ids = names, dict(zip(names, range(self.size), strict=True))
@@ -52,7 +52,8 @@ class LabelSet:
         if not self._are_ids(labels):
             names, places = labels.distinct()
             known = np.fromiter(map(self._id, names), np.int32, len(names))
-            unknown = sorted(np.flatnonzero(known < 0).tolist(), key=lambda place: _natural_order(names[place]))
-            known[unknown] = self.size + np.arange(len(unknown))
+            unknown = [names[place] for place in np.flatnonzero(known < 0)]
+            extra_ids = dict(zip(_in_natural_order(unknown), count(self.size)))
+            known[known < 0] = [extra_ids[name] for name in unknown]
             ids = known[places]
         return merge_repeats(Ragged(labels.rows.offsets, ids))

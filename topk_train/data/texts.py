@@ -19,12 +19,8 @@ class Texts(Sequence[str]):
 
     @classmethod
     def of(cls, strings: Iterable[str]) -> Self:
-        data, lengths = bytearray(), []
-        for string in strings:
-            encoded = string.encode(errors="replace")  # JSON can spell half a surrogate pair.
-            data += encoded
-            lengths.append(len(encoded))
-        return cls(offsets_of(lengths), np.frombuffer(data, np.uint8))
+        encoded = [string.encode("utf-8", "replace") for string in strings]  # JSON can spell half a surrogate pair.
+        return cls(offsets_of(list(map(len, encoded))), np.frombuffer(b"".join(encoded), np.uint8))
 
     @classmethod
     def join(cls, parts: Sequence["Texts"]) -> Self:

@@ -2,6 +2,12 @@
 
 import unicodedata
 
+import numpy as np
+
+from topk_train.data.ragged import Ragged
+from topk_train.data.rows import keep_entries
+from topk_train.data.texts import Texts
+
 # Written without spaces, so each character counts as a word: Thai and Lao, Myanmar, Khmer, kana, and Han.
 _UNSPACED = (
     (0x0E00, 0x0EFF),
@@ -32,10 +38,12 @@ class _Replacements(dict[int, str]):
 
 _REPLACEMENTS = _Replacements()
 _ASCII = bytes(ord(c.lower()) if c.isalnum() or c in _KEPT_SIGNS else 32 for c in map(chr, range(128))).ljust(256)
+_NEEDS_PYTHON = np.array([code >= 128 or chr(code) in _KEPT_SIGNS for code in range(256)])
 
 
-def split_any_script(text: str) -> list[str]:
-    return unicodedata.normalize("NFKC", text).casefold().translate(_REPLACEMENTS).split()
+def space_out(text: str) -> str:
+    """`text` case-folded, with nothing but spaces between its words."""
+    return unicodedata.normalize("NFKC", text).casefold().translate(_REPLACEMENTS)
 
 
 def split_words(text: str) -> list[str]:
@@ -45,5 +53,36 @@ def split_words(text: str) -> list[str]:
     ['crème', 'brûlée', 'c', '+', '+', '绿', '茶']
     """
     if not text.isascii():
-        return split_any_script(text)
+        return space_out(text).split()
     return text.encode().translate(_ASCII).decode().replace("+", " + ").replace("#", " # ").split()
+
+
+def split_many(texts: Texts, start: int, stop: int) -> tuple[Ragged, list[str]]:
+    """`split_words` of a range of texts, as places in a list of their distinct words, in order of first use.
+
+    Arrow does the splitting and hashing, so that Python never sees a word twice.
+    """
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    offsets = texts.offsets[start : stop + 1] - texts.offsets[start]
+    data = texts.data[texts.offsets[start] :][: offsets[-1]]
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data.tobytes().translate(_ASCII))]
+    spaced = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
+    is_unusual = np.zeros(len(spaced), bool)
+    is_unusual[np.searchsorted(offsets, np.flatnonzero(_NEEDS_PYTHON[data]), side="right") - 1] = True
+    unusual = [space_out(texts[start + row]) for row in np.flatnonzero(is_unusual).tolist()]
+    spaced = pc.replace_with_mask(spaced, pa.array(is_unusual), pa.array(unusual, pa.large_string()))
+
+    rows = pc.ascii_split_whitespace(spaced)
+    encoded = rows.flatten().dictionary_encode()
+    places, words = (
+        Ragged(rows.offsets.to_numpy().astype(np.int64), encoded.indices.to_numpy()),
+        encoded.dictionary.to_pylist(),
+    )
+    if "" in words:  # Arrow finds an empty word beside a space at either end.
+        empty = words.index("")
+        del words[empty]
+        places = keep_entries(places, places.ids != empty)
+        places = Ragged(places.offsets, places.ids - (places.ids > empty))
+    return places, words

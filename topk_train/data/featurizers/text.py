@@ -16,19 +16,25 @@ from topk_train.data.dataset import Features
 from topk_train.data.featurizer import Featurizer
 from topk_train.data.ragged import Ragged
 from topk_train.data.rows import count_entries, inverse_document_frequency, join_rows, offsets_of, row_of_each, weigh
-from topk_train.data.words import split_words
+from topk_train.data.texts import Texts
+from topk_train.data.words import split_many, split_words
 from topk_train.errors import UserError
 
-_BATCH = 4096  # Small enough that a batch's words stay in the CPU's cache.
+_BATCH = 32768
+_ARROW_BYTES = 1 << 20  # Python splits less than this in the time that Arrow takes to load.
 _ARRAYS = {"word_ids": np.int32, "pair_keys": np.int64, "pair_ids": np.int32, "idf": np.float32}
 
 
 def _word_rows(texts: Sequence[str], number: Callable[[Iterable[str]], Iterable[int]]) -> Iterator[Ragged]:
     """Batches of texts, each as the numbers of its words in order."""
     for start in range(0, max(len(texts), 1), _BATCH):
-        words = list(map(split_words, texts[start : start + _BATCH]))
-        offsets = offsets_of(list(map(len, words)))
-        yield Ragged(offsets, np.fromiter(number(chain.from_iterable(words)), np.int32, offsets[-1]))
+        if isinstance(texts, Texts) and len(texts.data) > _ARROW_BYTES:
+            places, distinct = split_many(texts, start, start + _BATCH)
+            yield Ragged(places.offsets, np.fromiter(number(distinct), np.int32, len(distinct))[places.ids])
+        else:
+            words = list(map(split_words, texts[start : start + _BATCH]))
+            offsets = offsets_of(list(map(len, words)))
+            yield Ragged(offsets, np.fromiter(number(chain.from_iterable(words)), np.int32, offsets[-1]))
 
 
 def _pairs(row_of: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

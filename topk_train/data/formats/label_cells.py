@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from topk_train.data.chunk import Request
@@ -81,6 +82,16 @@ class LabelCells:
                 "%s: each cell of %r is one label, though some hold %r; to split them, set label_separator=%r",
                 self.path, self.column, separator, separator,
             )  # fmt: skip
+
+    @staticmethod
+    def are_clean_lists(cells: Sequence[Any]) -> bool:
+        """Whether `names` would return every cell as it is, which is the usual case in JSON and Parquet."""
+        if set(map(type, cells)) != {list}:
+            return False
+        names = list(chain.from_iterable(cells))
+        if set(map(type, names)) != {str}:
+            return False
+        return all(names) and all(map(str.isascii, names)) and list(map(str.strip, names)) == names
 
     def names(self, cell: object) -> list[str]:
         items: Any = cell

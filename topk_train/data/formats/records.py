@@ -119,7 +119,10 @@ class RecordReader:
         if self.cells is None:
             return no_labels(len(records))
         column = self.cells.column
-        self.cells.settle_separator([record.get(column) for _, record in records])
+        cells: list[Any] = [record.get(column) for _, record in records]
+        self.cells.settle_separator(cells)
         if plain_name(column) == "target_ind":
             return LabelRows(Ragged.from_lists(self._convert(records, column, self._label_numbers)))
-        return LabelRows.of(self._convert(records, column, self.cells.names))
+        return LabelRows.of(
+            cells if self.cells.are_clean_lists(cells) else self._convert(records, column, self.cells.names)
+        )
