@@ -59,8 +59,8 @@ def broadcast(scores: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def as_rank_weights(rank_weights: Sequence[float] | None, k: int) -> np.ndarray:
-    """The weights of top-1 to top-k, equal by default, scaled to sum to 1."""
-    weights = np.ones(k) if rank_weights is None else np.asarray(rank_weights, dtype=np.float64)
+    """The weights of top-1 to top-k, scaled to sum to 1. By default top-1 and top-k have half each."""
+    weights = np.asarray(np.bincount([0, k - 1]) if rank_weights is None else rank_weights, dtype=np.float64)
     if weights.shape != (k,) or not np.isfinite(weights).all() or (weights < 0).any() or not weights.any():
         raise UserError(f"rank_weights must be {k} finite numbers, at least 0 and not all 0, got {rank_weights!r}")
     return weights / weights.sum()

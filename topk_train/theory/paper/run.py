@@ -1,0 +1,39 @@
+"""Runs the chosen parts, and saves each one's tables and pictures as soon as it is done."""
+
+import json
+import logging
+from dataclasses import asdict
+from pathlib import Path
+
+from topk_train.atomic import atomic_file, write_text
+from topk_train.theory.paper import figure1, figure2, plots, sample_size, table1, weak_spot
+from topk_train.theory.paper.settings import Settings
+from topk_train.theory.paper.tables import write_csv
+
+FORMAT_VERSION = 1
+PARTS = {  # What computes the tables, and what draws them. A picture is named after its function.
+    "table1": (table1.compute, [plots.table1]),
+    "figure1": (figure1.compute, [plots.figure1]),
+    "figure2": (figure2.compute, [plots.figure2]),
+    "weak_spot": (weak_spot.compute, [plots.weak_spot]),
+    "sample_size": (sample_size.compute, [plots.sample_size, plots.surrogate_regret]),
+}
+
+logger = logging.getLogger(__name__)
+
+
+def run_parts(settings: Settings) -> None:
+    folder = Path(settings.output_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    record = json.dumps({"format_version": FORMAT_VERSION, "settings": asdict(settings)}, indent=2)
+    for part in settings.parts:
+        compute, drawings = PARTS[part]
+        tables = compute(settings)
+        for name, table in tables.items():
+            write_csv(folder / f"{name}.csv", table)
+        # One record a part, since a later run may redo some parts with other settings.
+        write_text(folder / f"{part}.json", record + "\n")
+        for draw in drawings:
+            with atomic_file(folder / f"{draw.__name__}.png") as draft:
+                draw(tables).savefig(draft, format="png", dpi=100)
+        logger.info("Saved %s in %s", part, folder)
