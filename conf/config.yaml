@@ -1,0 +1,43 @@
+# Training. An `auto` follows from the data and the loss; each run's config.yaml shows what it became.
+defaults:
+  - base
+  - _self_
+  - data: synthetic
+  - model: auto
+  - loss: lk_ranked
+  - head: auto
+  - optim: default
+  - strategy: auto
+  - logger: csv
+  - callbacks: default
+  - experiment: null
+
+k: 5 # How many labels are shown.
+seed: 0
+output_dir: auto
+device: auto # cpu or cuda
+resume: null # auto, or a checkpoint or run folder
+init_from: null # A saved model to continue, on data that may have new labels.
+label_reduction: mean # Over a row's true labels: mean aims at recall@k, sum at precision@k.
+rare_label_power: 0.0 # Above 0, rare labels weigh more: PSP@k rises and P@k falls. 1 is inverse propensity.
+
+trainer:
+  devices: 1 # Per node.
+  num_nodes: 1
+  threads: auto # Per device.
+  precision: 32-true # 64-true, bf16-mixed or 16-mixed
+  max_epochs: auto # May be a fraction.
+  max_steps: null
+  check_val_every_n_epoch: auto # May be a fraction.
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  log_every_n_steps: 50
+  enable_progress_bar: true
+
+checkpoint:
+  monitor: auto # Picks the best checkpoint: val/regret where p is known, or else val/r@k.
+  patience: 5 # Validations without a new best before stopping; null never stops early.
+  every_minutes: 15 # Besides the checkpoint at each validation.
+  every_n_steps: null
+
+per_loss: {} # An experiment's settings for single losses; see docs/config.md.

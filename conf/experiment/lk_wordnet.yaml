@@ -1,0 +1,8 @@
+# @package _global_
+# From a WordNet gloss to the synsets that it points to: 113,595 labels, on the exact fused head.
+# 20,472 labels: data.task=hypernym. Several times faster: head=shortlist.
+defaults:
+  - override /data: wordnet
+  - override /model: bag
+  - override /loss: lk
+  - override /head: fused

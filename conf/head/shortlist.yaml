@@ -1,0 +1,14 @@
+# Approximate: scores each row against a few clusters of labels, and the batch's true labels.
+defaults:
+  - dense
+  - _self_
+
+name: shortlist
+cluster_size: auto
+probes: 12 # Clusters scored per row at the start.
+max_probes: 32
+min_support_found: 0.5 # Probes rise while audits find less of the exact support than this.
+max_candidates: 128 # The most labels that a row pushes down.
+recluster_every: auto # Steps.
+refresh_every: auto # Steps between updates of the centroids.
+audit_every: auto # Steps.

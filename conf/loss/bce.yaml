@@ -1,0 +1,3 @@
+# The one-against-all logistic baseline.
+_target_: topk_train.losses.BinaryCrossEntropy
+name: bce

@@ -1,0 +1,5 @@
+# Lk smoothed by entropy: consistent, with a dense gradient.
+_target_: topk_train.losses.EntropyLk
+name: lk_smooth
+k: ${k}
+smoothing: 0.1

@@ -1,0 +1,14 @@
+schedule: linear # Or cosine, which also falls to 0, or constant.
+warmup: auto # The share of steps over which the rates rise.
+tables: # Label vectors and feature embeddings; only touched rows are updated.
+  name: adagrad # One accumulator a row. Or sgd, or adam.
+  lr: auto
+  feature_lr_ratio: 1.0 # The feature embeddings' rate, relative to lr.
+  damping: 0.0 # Adagrad treats each label as if it had been pulled by this many rows already.
+  weight_decay: 0.0
+dense: # The encoder's other parameters.
+  name: adamw # Or sgd, or muon.
+  lr: auto
+  weight_decay: 0.0
+  momentum: 0.9
+  vector_lr: 0.001 # For muon: the rate of biases and gains.

@@ -1,0 +1,2 @@
+# Every rank holds the whole model.
+name: ddp

@@ -1,0 +1,2 @@
+# Every rank holds the encoder, and a share of the label vectors with their optimiser state.
+name: sharded

@@ -1,0 +1,63 @@
+"""A bag of words or of given sparse features."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from topk_train.data.dataset import Dataset
+from topk_train.errors import UserError
+from topk_train.models.bags import embed_bags
+from topk_train.models.encoder import Encoder
+from topk_train.models.inputs import Inputs
+from topk_train.models.table import Table
+
+
+def _dropout(values: Tensor, rate: float) -> Tensor:
+    return values * torch.rand_like(values).ge_(rate).div_(1 - rate) if rate else values
+
+
+class BagEncoder(Encoder):
+    """The sum of a row's feature embeddings, weighted by the features' values.
+
+    `feature_dropout` drops whole features, and `dropout` entries of the sum. With `rectify`, the second half of the
+    sum passes a ReLU, which lets features interact.
+    """
+
+    kind = "bag"
+
+    def __init__(
+        self,
+        num_features: int,
+        dim: int = 256,
+        dropout: float = 0.0,
+        feature_dropout: float = 0.0,
+        rectify: bool = False,
+    ) -> None:
+        super().__init__(
+            num_features=num_features, dim=dim, dropout=dropout, feature_dropout=feature_dropout, rectify=rectify
+        )
+        if not (dim >= 1 and 0 <= dropout < 1 and 0 <= feature_dropout < 1):
+            raise UserError(f"model.dim must be at least 1 and the dropouts in [0, 1); got {self.options}")
+        self.dim, self.dropout, self.feature_dropout, self.rectify = dim, dropout, feature_dropout, rectify
+        self.features = Table(torch.empty(num_features, dim))
+
+    @classmethod
+    def for_dataset(cls, dataset: Dataset, **options: Any) -> tuple[Self, Dataset]:
+        if dataset.train.features.bags is None:
+            raise UserError(f"model=bag reads text or sparse features, and this data is {dataset.kind}; try model=auto")
+        encoder = cls(dataset.num_features, **options)
+        bound = (3 / encoder.dim) ** 0.5  # Rows of norm 1.
+        encoder.features.weight.uniform_(-bound, bound)
+        return encoder, dataset
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        if self.training and inputs.values is not None:
+            inputs = inputs._replace(values=_dropout(inputs.values, self.feature_dropout))
+        hidden = embed_bags(self.features, inputs)
+        if self.rectify:
+            hidden = torch.cat([hidden[:, : self.dim // 2], hidden[:, self.dim // 2 :].relu()], dim=1)
+        return _dropout(hidden, self.dropout) if self.training else hidden
+
+
+ENCODER = BagEncoder

@@ -1,0 +1,1 @@
+"""Heads own the label vectors and find each row's candidates."""

@@ -1,0 +1,96 @@
+"""The exact heads: `dense` builds all scores, and `fused` streams them in tiles."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from topk_train.kernels.candidates import Keep
+from topk_train.losses.backward import linear_gradients
+from topk_train.losses.engine import CAPACITY, Outcome, evaluate
+from topk_train.losses.sources import LinearSource
+from topk_train.losses.surrogate import Surrogate, Truth
+from topk_train.losses.view import ScoreView
+from topk_train.models.table import Table
+from topk_train.parallel.ranks import ALONE, Ranks
+
+
+class _TableLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, table: Table, source: LinearSource, outcome: Outcome) -> Tensor:
+        ctx.table, ctx.source, ctx.outcome = table, source, outcome
+        return outcome.loss.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        with torch.autocast(upstream.device.type, enabled=False):
+            to_hidden, to_table, _ = linear_gradients(ctx.source, ctx.outcome, upstream)
+        ctx.table.pending.append(to_table)
+        ctx.source = ctx.outcome = None
+        return to_hidden, None, None, None
+
+
+class Head(nn.Module):
+    """The fused head, and the base of the others.
+
+    It holds the vectors of `labels`, which is this rank's share when `shards` has several ranks. Those must then
+    call every method together, with the same rows.
+    """
+
+    capacity = CAPACITY
+
+    def __init__(self, weight: Tensor, num_labels: int, shards: Ranks = ALONE) -> None:
+        super().__init__()
+        self.table = Table(weight)
+        self.num_labels, self.shards = num_labels, shards
+        self.labels = shards.share(num_labels)
+
+    def exact_source(self, hidden: Tensor) -> LinearSource:
+        return LinearSource(hidden, self.table.weight, first=self.labels.start)
+
+    def training_source(self, surrogate: Surrogate, hidden: Tensor, truth: Truth) -> LinearSource:
+        return self.exact_source(hidden)
+
+    def prepare(self, step: int) -> None:
+        """Upkeep before a training step."""
+
+    def statistics(self) -> dict[str, float]:
+        return {}
+
+    def routing_state(self) -> dict[str, Tensor]:
+        """What a checkpoint keeps beyond the vectors; it is restored only onto the same share of labels."""
+        return {}
+
+    def load_routing_state(self, state: dict[str, Tensor]) -> None:
+        pass
+
+    def forward(self, surrogate: Surrogate, hidden: Tensor, truth: Truth) -> tuple[Tensor, Outcome]:
+        """The loss per row. On a shard, its gradient for `hidden` covers that shard's labels alone."""
+        with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
+            source = self.training_source(surrogate, hidden, truth)
+            outcome = evaluate(surrogate, source, truth, self.shards, self.capacity)
+        # An encoder without parameters gives autograd no reason to call the backward pass.
+        hidden = hidden.to(source.dtype) if hidden.requires_grad else source.hidden.detach().requires_grad_()
+        return _TableLoss.apply(hidden, self.table, source, outcome), outcome
+
+    @torch.no_grad()
+    def exact_loss(self, surrogate: Surrogate, hidden: Tensor, truth: Truth) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return evaluate(surrogate, Head.exact_source(self, hidden), truth, self.shards).loss
+
+    @torch.no_grad()
+    def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The exact best scores and ids, whatever the head, without a rows × labels tensor."""
+        with torch.autocast(hidden.device.type, enabled=False):
+            found = Head.exact_source(self, hidden).candidates(Keep(k))
+            return ScoreView(lambda: [found[:2]], self.shards, found.scores.dtype, centred=False).top(k)
+
+
+class DenseHead(Head):
+    """Keeps all scores, which spares cross-entropy and the other dense losses from computing them again."""
+
+    def exact_source(self, hidden: Tensor) -> LinearSource:
+        return LinearSource(hidden, self.table.weight, first=self.labels.start, tile_scores=math.inf)

@@ -1,0 +1,168 @@
+"""The approximate head: each row is scored against a few clusters of labels, and the batch's true labels."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, normalize
+
+from topk_train.errors import UserError
+from topk_train.kernels.candidates import Candidates, Keep, find_candidates
+from topk_train.kernels.clusters import score_clusters
+from topk_train.kernels.rows import sum_rows
+from topk_train.losses.engine import evaluate
+from topk_train.losses.sources import LinearSource
+from topk_train.losses.surrogate import Surrogate, Truth
+from topk_train.models.heads.clustering import cluster_labels
+from topk_train.models.heads.exact import Head
+from topk_train.parallel.ranks import ALONE, Ranks
+
+AUDIT_ROWS = 32
+WIDENING = 1.25
+
+
+class ShortlistSource(LinearSource):
+    """Offers as candidates the routed clusters' labels and the batch's true labels, scored with live weights."""
+
+    is_exact = False
+
+    def __init__(self, head: "ShortlistHead", hidden: Tensor, truth: Truth) -> None:
+        super().__init__(hidden, head.table.weight, first=head.labels.start)
+        self.members, self.cluster_of = head.members, head.cluster_of
+        probes = min(head.probes, len(head.members))
+        self.routes = find_candidates([(0, self.hidden @ head.centroids.T)], Keep(probes)).ids.clamp(min=0)
+        self.shared = truth.ids[self.holds(truth.ids)].unique() - self.first
+        self.is_routed = torch.zeros(len(head.members), len(hidden), dtype=torch.bool, device=hidden.device)
+        self.is_routed.scatter_(0, self.routes.T, True)
+
+    def candidates(self, keep: Keep) -> Candidates:
+        routed = score_clusters(self.hidden, self.weight, self.members, self.routes)
+        shared = self.hidden @ embedding(self.shared, self.weight).T
+        shared.masked_fill_(self.is_routed[self.cluster_of[self.shared]].T, -torch.inf)  # Already among the routed.
+        scores, places, cut = find_candidates([(0, routed), (routed.shape[1], shared)], keep)
+
+        size, known = self.members.shape[1], places.clamp(min=0)
+        clusters = self.routes.gather(1, (known // size).clamp(max=self.routes.shape[1] - 1))
+        ids = self.members.take(clusters * size + known % size)
+        if len(self.shared):
+            ids = ids.where(known < routed.shape[1], self.shared.take((known - routed.shape[1]).clamp(min=0)))
+        return Candidates(scores, (ids + self.first).masked_fill(places < 0, -1), cut)
+
+    def covers(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return self.is_routed[self.cluster_of[columns], rows] | torch.isin(columns, self.shared)
+
+
+class ShortlistHead(Head):
+    """Routes by the inner product with the clusters' centroids, and audits itself against the exact support.
+
+    Args:
+        cluster_size: Labels in an average cluster.
+        probes: Clusters scored per row at the start, over all shards.
+        max_probes: The most that widening may reach.
+        min_support_found: Widen the search when an audit finds less than this share of the exact support.
+        max_candidates: The most labels that one row pushes down.
+        recluster_every, refresh_every, audit_every: Steps between clusterings, centroid updates and audits.
+        job: All ranks of the job, which must agree on when to widen.
+    """
+
+    members: Tensor
+    cluster_of: Tensor
+    centroids: Tensor
+
+    def __init__(
+        self,
+        weight: Tensor,
+        num_labels: int,
+        shards: Ranks = ALONE,
+        *,
+        cluster_size: int,
+        probes: int,
+        max_probes: int,
+        min_support_found: float,
+        max_candidates: int,
+        recluster_every: int,
+        refresh_every: int,
+        audit_every: int,
+        seed: int = 0,
+        job: Ranks = ALONE,
+    ) -> None:
+        super().__init__(weight, num_labels, shards)
+        self.cluster_size, self.capacity = cluster_size, math.ceil(max_candidates / shards.size)
+        self.probes = math.ceil(probes / shards.size)
+        self.max_probes = max(self.probes, math.ceil(max_probes / shards.size))
+        self.min_support_found = min_support_found
+        self.recluster_every, self.refresh_every, self.audit_every = recluster_every, refresh_every, audit_every
+        self.seed, self.job = seed, job
+        for name in ("members", "cluster_of", "centroids"):
+            self.register_buffer(name, None, persistent=False)
+        self._audit_is_due = False
+        self._statistics: dict[str, float] = {}
+
+    @torch.no_grad()
+    def prepare(self, step: int) -> None:
+        self._audit_is_due = step % self.audit_every == 0
+        if not self.labels:
+            return
+        with torch.autocast(self.table.weight.device.type, enabled=False):
+            if self.members is None or step % self.recluster_every == 0:
+                self._set_members(cluster_labels(self.table.weight, self.cluster_size, self.seed + step))
+                self._refresh_centroids()
+            elif step % self.refresh_every == 0:
+                self._refresh_centroids()
+
+    def _set_members(self, members: Tensor) -> None:
+        clusters, places = (members >= 0).nonzero(as_tuple=True)
+        self.members = members
+        self.cluster_of = members.new_empty(len(self.labels)).index_put_((members[clusters, places],), clusters)
+
+    def _refresh_centroids(self) -> None:
+        weight, is_member = self.table.weight, self.members >= 0
+        sizes = is_member.sum(dim=1)
+        offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+        sums = sum_rows(weight, self.members[is_member], weight.new_ones(len(weight)), offsets)
+        self.centroids = normalize(sums - sizes[:, None] * sums.sum(dim=0) / len(weight))
+
+    def training_source(self, surrogate: Surrogate, hidden: Tensor, truth: Truth) -> LinearSource:
+        if not surrogate.is_sparse:
+            raise UserError(f"head=shortlist needs a sparse loss, and every score counts in {surrogate.name}")
+        source = ShortlistSource(self, hidden, truth) if self.labels else self.exact_source(hidden)
+        source.is_exact = False  # Also on a shard without labels, which must take the same steps as the others.
+        if self._audit_is_due:
+            self._audit_is_due = False
+            self._audit(surrogate, source, truth)
+        return source
+
+    def _audit(self, surrogate: Surrogate, source: LinearSource, truth: Truth) -> None:
+        exact = self.exact_source(source.hidden[:AUDIT_ROWS])
+        exact.is_exact = False  # The best thousand stand for a wider support: no further passes.
+        outcome = evaluate(surrogate, exact, Truth(truth.ids[:AUDIT_ROWS], truth.weights[:AUDIT_ROWS]), self.shards)
+        rows, columns, coefs = outcome.pairs(exact, torch.ones_like(outcome.loss))
+        sums = torch.zeros(4, dtype=torch.float64, device=coefs.device)
+        if isinstance(source, ShortlistSource):
+            pushes = coefs.clamp(min=0)
+            sums[0], sums[1] = pushes[source.covers(rows, columns)].sum(), pushes.sum()
+            extra = ~source.is_routed[self.cluster_of[source.shared]]
+            sums[2] = (self.members >= 0).sum(dim=1)[source.routes].sum() + extra.sum()
+            sums[3] = len(source.hidden) * len(self.labels)
+        found, support, scored, labels = self.job.sum(sums).tolist()
+        share_found = found / support if support > 0 else 1.0
+        self._statistics = {
+            "labels_scored": scored / max(1, labels),
+            "support_found": share_found,
+            "probes": self.probes,
+        }
+        if share_found < self.min_support_found:
+            self.probes = min(self.max_probes, math.ceil(self.probes * WIDENING))
+
+    def statistics(self) -> dict[str, float]:
+        return {f"shortlist/{name}": value for name, value in self._statistics.items()}
+
+    def routing_state(self) -> dict[str, Tensor]:
+        state = {"probes": torch.tensor(self.probes)}
+        return state if self.members is None else {**state, "members": self.members, "centroids": self.centroids}
+
+    def load_routing_state(self, state: dict[str, Tensor]) -> None:
+        self.probes = int(state.get("probes", self.probes))
+        if "members" in state:
+            self._set_members(state["members"].to(self.table.weight.device))
+            self.centroids = state["centroids"].to(self.table.weight)

@@ -1,0 +1,1 @@
+"""Callbacks, which `conf/callbacks` selects."""

@@ -1,0 +1,55 @@
+"""Top-k retrieval from a FAISS index over the label vectors."""
+
+from typing import Any
+
+import numpy as np
+import pytorch_lightning as pl
+
+from topk_train.data.dataset import Dataset
+from topk_train.errors import UserError
+from topk_train.metrics import find_hits
+from topk_train.serving.index import KINDS, LabelIndex, build_index, search_recall
+from topk_train.training.callbacks.sample import Sample
+
+
+class RetrievalCallback(pl.Callback):
+    """Measures the index that is saved with the model: tuned on validation rows, and checked on up to `rows` more.
+
+    With `every_validation`, an index is also built and measured at each validation, which needs the whole table.
+    """
+
+    def __init__(
+        self, kind: str = "auto", recall_target: float = 0.99, rows: int = 2000, every_validation: bool = False
+    ) -> None:
+        if kind not in KINDS or not 0 < recall_target <= 1:
+            raise UserError(
+                f"callbacks.retrieval needs a kind among {', '.join(KINDS)} and a recall_target in (0, 1]; "
+                f"got {kind!r} and {recall_target}"
+            )
+        self.kind, self.recall_target, self.rows, self.every_validation = kind, recall_target, rows, every_validation
+        self.samples: dict[str, Sample] = {}
+
+    def build(self, vectors: np.ndarray, k: int) -> LabelIndex:
+        return build_index(vectors, self.samples["val"].hidden, k, recall_target=self.recall_target, kind=self.kind)
+
+    def measure(self, index: LabelIndex, dataset: Dataset, stage: str) -> dict[str, float]:
+        sample = self.samples[stage]
+        picked = slice(None, None, -(-len(sample.rows) // self.rows))
+        hidden = sample.hidden[picked]
+        scores, ids = index.search(hidden, index.k)
+        exact_scores = np.vecdot(index.vectors[sample.ids[picked, : index.k]], hidden[:, None])
+        hits = find_hits(ids, getattr(dataset, stage).labels.take(sample.rows[picked]))
+        return {
+            f"{stage}/faiss_recall": search_recall(scores, exact_scores),
+            f"{stage}/faiss_top{index.k}_error": float(1 - hits.any(axis=1).mean()),
+            f"{stage}/faiss_latency_ms": index.latency_ms,
+        }
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.every_validation and pl_module.is_sharded:
+            raise UserError("callbacks.retrieval.every_validation needs all label vectors, which no sharded rank holds")
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self.every_validation and trainer.state.fn == "fit":
+            index = self.build(pl_module.head.table.weight.detach().float().cpu().numpy(), pl_module.k)
+            pl_module.results |= self.measure(index, trainer.datamodule.dataset, "val")

@@ -1,0 +1,170 @@
+"""The checkpoint format: a folder of JSON and safetensors that any number of ranks can write and read.
+
+step-000000300/state.json                  format version, progress, and what the run must match to resume
+               shared.safetensors          the encoder and its optimiser state
+               labels-FIRST-END.safetensors  a range of label vectors, their optimiser state, and their routing
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from topk_train.atomic import publish_folder, sync
+from topk_train.errors import UserError
+from topk_train.parallel.ranks import Ranks
+from topk_train.training.module import TopKModule
+
+FORMAT_VERSION = 1
+STATE_FILE, SHARED_FILE = "state.json", "shared.safetensors"
+VECTORS = "head.table.weight"  # Tensors whose names start so have one row per label.
+ROUTING = "routing/"
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:09d}"
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The finished checkpoints in `folder`, oldest first."""
+    return sorted(path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+
+
+def _shard_file(folder: Path, first: int, end: int) -> Path:
+    return folder / f"labels-{first}-{end}.safetensors"
+
+
+def _live_tensors(module: TopKModule) -> dict[str, Tensor]:
+    return {**module.state_dict(), **module.optimizer.tensors()}
+
+
+def _write(tensors: dict[str, Tensor], path: Path) -> None:
+    # Shared memory, as of tied weights, is refused by safetensors.
+    unshared, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        unshared[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in seen else tensor
+        seen.add(tensor.untyped_storage().data_ptr())
+    save_file(unshared, path)
+    shutil.copymode(path.with_name(STATE_FILE), path)  # safetensors writes for the owner alone.
+    sync(path)
+
+
+def _together(action: Callable[[], None], ranks: Ranks, device: torch.device, draft: Path) -> None:
+    """Wait until every rank has acted; if one could not, all fail alike."""
+    cause = None
+    try:
+        action()
+    except (OSError, SafetensorError) as error:
+        cause = error
+    if ranks.max(torch.tensor(int(cause is not None), device=device)):
+        shutil.rmtree(draft, ignore_errors=True)
+        raise UserError(
+            f"cannot write a checkpoint in {draft.parent}: {cause or 'another rank failed'}. Earlier checkpoints are "
+            "intact: free some space, and run again with resume=auto"
+        ) from cause
+
+
+def save_checkpoint(folder: Path, module: TopKModule, state: dict[str, Any]) -> None:
+    """All ranks call this, and see the same file system. The folder appears whole or not at all."""
+    ranks, head, tensors = module.ranks, module.head, _live_tensors(module)
+    has_bad_value = any(not tensor.sum().isfinite() for tensor in tensors.values() if tensor.is_floating_point())
+    if ranks.max(torch.tensor(int(has_bad_value), device=module.device)):
+        raise module.diverged("weights are", module.step)
+    shares = [head.shards.share(head.num_labels, rank) for rank in range(head.shards.size)]
+    state = {"format_version": FORMAT_VERSION, "shards": [[part.start, part.stop] for part in shares if part], **state}
+    draft = folder.with_name(f".{folder.name}.tmp")
+
+    def begin() -> None:
+        if ranks.rank == 0:
+            for leftover in folder.parent.glob(".step-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            draft.mkdir(parents=True)
+            (draft / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
+
+    def fill() -> None:
+        if ranks.rank == 0:
+            _write({name: item for name, item in tensors.items() if not name.startswith(VECTORS)}, draft / SHARED_FILE)
+        if head.labels and (module.is_sharded or ranks.rank == 0):
+            rows = {name: item for name, item in tensors.items() if name.startswith(VECTORS)}
+            routing = {ROUTING + name: item for name, item in head.routing_state().items()}
+            _write(rows | routing, _shard_file(draft, head.labels.start, head.labels.stop))
+
+    def publish() -> None:
+        if ranks.rank == 0:
+            publish_folder(draft, folder)
+
+    for action in (begin, fill, publish):
+        _together(action, ranks, module.device, draft)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"the checkpoint {folder} is damaged ({type(error).__name__}: {error}); resume from another with resume=PATH"
+        ) from error
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    with _reading(folder):
+        state = json.loads((folder / STATE_FILE).read_text(encoding="utf-8"))
+        if state["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has checkpoint format {state['format_version']}, and this topk_train reads up to "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        return state
+
+
+def _copy_label_rows(folder: Path, labels: range, targets: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Fill `targets` with the rows of `labels`, through memory maps. Returns their routing, if it was saved for them."""
+    routing, copied = {}, 0
+    for first, end in read_state(folder)["shards"]:
+        low, high = max(first, labels.start), min(end, labels.stop)
+        if low < high:
+            saved = load_file(_shard_file(folder, first, end))
+            for name, target in targets.items():
+                target[low - labels.start : high - labels.start] = saved[name][low - first : high - first]
+            if (first, end) == (labels.start, labels.stop):
+                routing = {
+                    name.removeprefix(ROUTING): saved[name].clone() for name in saved if name.startswith(ROUTING)
+                }
+            copied += high - low
+    if copied != len(labels):
+        raise ValueError(f"it holds {copied} of {len(labels)} label vectors")
+    return routing
+
+
+@torch.no_grad()
+def load_tensors(folder: Path, module: TopKModule) -> None:
+    """Load weights, optimiser state and routing, whatever ranks and strategy saved them."""
+    with _reading(folder):
+        shared = load_file(folder / SHARED_FILE)
+        module.optimizer.load_dense_tensors(shared)
+        tensors = _live_tensors(module)
+        for name, tensor in tensors.items():
+            if not name.startswith(VECTORS):
+                tensor.copy_(shared[name])
+        rows = {name: tensor for name, tensor in tensors.items() if name.startswith(VECTORS)}
+        module.head.load_routing_state(_copy_label_rows(folder, module.head.labels, rows))
+
+
+def read_label_vectors(folder: Path, num_labels: int, dim: int) -> Tensor:
+    """All shards' vectors as one float32 table."""
+    vectors = torch.empty(num_labels, dim)
+    with _reading(folder):
+        _copy_label_rows(folder, range(num_labels), {VECTORS: vectors})
+    return vectors

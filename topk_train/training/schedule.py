@@ -1,0 +1,70 @@
+"""Which rows each step sees, when to validate, and the learning rate: all functions of the step alone.
+
+Nothing here has state, so a run resumes anywhere from its step count.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from topk_train.errors import UserError
+
+DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "constant": lambda done: 1.0,
+}
+
+
+@lru_cache(maxsize=1)
+def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(rows)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A step is one update of the weights, from `accumulate` batches of `batch_size` rows over all ranks."""
+
+    rows: int
+    batch_size: int
+    max_epochs: float
+    seed: int = 0
+    accumulate: int = 1
+    max_steps: int | None = None
+    validate_every_epochs: float = 1
+    decay: str = "linear"
+    warmup: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.decay not in DECAYS:
+            raise UserError(f"optim.schedule must be one of {', '.join(DECAYS)}; got {self.decay!r}")
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / (self.batch_size * self.accumulate))
+
+    @property
+    def total_steps(self) -> int:
+        steps = max(1, round(self.max_epochs * self.steps_per_epoch))
+        return steps if self.max_steps is None else min(steps, self.max_steps)
+
+    def next_validation(self, step: int) -> int:
+        """The number of steps done at the first validation after `step` steps."""
+        every = max(1, round(self.validate_every_epochs * self.steps_per_epoch))
+        due = (step // every + 1) * every
+        return self.total_steps if due + every // 4 > self.total_steps else due
+
+    def batches(self, step: int) -> list[np.ndarray]:
+        epoch, place = divmod(step, self.steps_per_epoch)
+        size = self.batch_size * self.accumulate
+        rows = _shuffled(self.rows, self.seed, epoch)[place * size : (place + 1) * size]
+        return [rows[start : start + self.batch_size] for start in range(0, len(rows), self.batch_size)]
+
+    def rate_factor(self, step: int) -> float:
+        warmup_steps = int(self.warmup * self.total_steps)
+        if step < warmup_steps:
+            return (step + 1) / (warmup_steps + 1)
+        return DECAYS[self.decay]((step - warmup_steps) / (self.total_steps - warmup_steps))
