@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from topk_train.data.chunk import Chunk, LabelRows, RawInputs, SparseRows, kind_of
 from topk_train.data.dataset import Dataset, Features, Split
@@ -70,20 +71,24 @@ def _join_inputs(parts: list[Any]) -> RawInputs:
     if not isinstance(parts[0], SparseRows):
         return Texts.join(parts)
     rows = [replace(part.rows, ids=part.rows.ids - part.index_base) if part.index_base else part.rows for part in parts]
-    return SparseRows(join_rows(rows), 0, max(part.width for part in parts))
+    joined = join_rows(rows)
+    return SparseRows(joined, 0, max(int(joined.ids.max(initial=0)) + 1, *(part.width for part in parts)))
 
 
 def gather(chunks: Iterable[tuple[Path, Chunk]], like: Chunk | None = None) -> Chunk:
     """All the rows as one compact chunk. Their inputs must be of one kind, and of `like`'s."""
     inputs, labels, keys = [], [], []
     expected = like and _describe(like.inputs)
+    progress = tqdm(desc="Reading", unit=" rows", unit_scale=True, delay=3, leave=False, disable=None)
     for path, chunk in chunks:
+        progress.update(len(chunk))
         expected = expected or _describe(chunk.inputs)
         if _describe(chunk.inputs) != expected:
             raise UserError(f"{path} holds {_describe(chunk.inputs)}, but the files before it hold {expected}")
         inputs.append(Texts.of(chunk.inputs) if kind_of(chunk.inputs) == "text" else chunk.inputs)  # type: ignore[arg-type]
         labels.append(chunk.labels)
         keys.append(chunk.keys or ())
+    progress.close()
     return Chunk(_join_inputs(inputs), LabelRows.join(labels), keys=list(chain.from_iterable(keys)) or None)
 
 

@@ -1,5 +1,6 @@
 """`data=files`: a dataset from the user's own files."""
 
+import logging
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,15 @@ from topk_train.data.chunk import Chunk, Request
 from topk_train.data.dataset import Dataset
 from topk_train.data.label_files import find_companion, made_distinct, read_label_names, read_label_texts
 from topk_train.data.options import ReadOptions
-from topk_train.data.reading import Numbering, read_files
+from topk_train.data.reading import Numbering, numbered_names, read_files
 from topk_train.data.source import Paths, expand_paths
 from topk_train.data.splitting import SplitOptions
 from topk_train.data.summary import log_summary
 from topk_train.errors import UserError
 
 __all__ = ["ModelStart", "load_files"]
+
+logger = logging.getLogger(__name__)
 
 
 def sort_options(options: dict[str, Any], *groups: type) -> list[Any]:
@@ -49,7 +52,13 @@ def _known_labels(reading: ReadOptions, texts_path: str | None) -> tuple[KnownLa
 
 
 def _check_texts_fit(train: Chunk, known: KnownLabels, texts_path: str | None) -> None:
-    if known.texts and not any(name in known.texts for name in train.labels.distinct()[0]):
+    used = train.labels.distinct()[0] if known.texts else []
+    lacking = [name for name in used if name not in known.texts]
+    if 0 < len(lacking) < len(used):
+        logger.warning(
+            "%s has no text for %d labels, such as %r; their names serve", texts_path, len(lacking), lacking[0]
+        )
+    elif lacking:
         raise UserError(
             f"{texts_path} has a text for none of the training labels; write name<tab>text on each line, or give "
             "label_names, a file with the name that belongs to each line"
@@ -96,6 +105,8 @@ def load_files(
 
     def build() -> Dataset:
         known, numbering = _known_labels(reading, label_texts)
+        if numbering is None and start and (names := numbered_names(start.featurizer, start.label_names)):
+            numbering = Numbering(list(names))
         request = Request(reading, need_labels=True, key_column=splitting.key_column)
         rows: dict[str, Chunk] = {}
         for name, (inputs, labels) in parts.items():

@@ -7,6 +7,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from topk_train.data.limits import MAX_LINE_BYTES
+from topk_train.data.words import COLOUR_CODES
 from topk_train.errors import UserError
 
 Paths: TypeAlias = str | os.PathLike | Iterable[str | os.PathLike]
@@ -155,16 +157,18 @@ class Source:
                 raise self.error(line, f"the line is over the limit of {MAX_LINE_BYTES:,} bytes; write one row a line")
             block, rest = data[:cut], data[cut:]
             if block:
-                block = self._with_plain_endings(block, ending)
+                block = self._tidied(block, ending)
                 yield line, block
                 line += block.count(b"\n")
         if rest := rest.removesuffix(b"\x1a"):  # DOS programs end a file with Ctrl-Z.
-            yield line, self._with_plain_endings(rest.removesuffix(b"\n") + b"\n", ending)
+            yield line, self._tidied(rest.removesuffix(b"\n") + b"\n", ending)
 
     @staticmethod
-    def _with_plain_endings(block: bytes, ending: bytes) -> bytes:
+    def _tidied(block: bytes, ending: bytes) -> bytes:
         if b"\r" in block:
             block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n")
+        if b"\x1b" in block:
+            block = re.sub(COLOUR_CODES.pattern.encode(), b"", block)
         # Files that were joined with `cat` keep their byte-order marks.
         if not block.isascii():
             block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")

@@ -1,5 +1,6 @@
 """Chooses the training rows that are set aside for validation."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from topk_train.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,8 @@ def split_rows(
     """Masks of the training rows and of the validation rows."""
     num_labelled = int(has_labels.sum())
     if num_labelled < 2:
-        raise UserError("one labelled row is too few to set some aside for validation; add rows, or give a val file")
+        logger.warning("Only one row has labels, so it both trains and validates")
+        return np.ones_like(has_labels), has_labels
     wanted = min(max(1, round(options.val_fraction * num_labelled)), options.val_max_rows or num_labelled)
     wanted = min(wanted, num_labelled - 1)
     if keys is None:
@@ -118,4 +122,10 @@ def split_rows(
         held_out = np.isin(groups, labelled_groups[renumbered[chosen]])
     if not (has_labels & ~held_out).any():
         raise UserError(f"every labelled row has the same {options.key_column!r}, so it cannot split the rows")
-    return ~held_out, sample(held_out & has_labels, options.val_max_rows, options.split_seed)
+    validating = sample(held_out & has_labels, options.val_max_rows, options.split_seed)
+    if unused := (held_out & has_labels & ~validating).sum():
+        logger.warning(
+            "%d rows are in neither part: they share their %r with validation rows, which val_max_rows caps",
+            unused, options.key_column,
+        )  # fmt: skip
+    return ~held_out, validating

@@ -1,6 +1,8 @@
 """Tells the user what was read."""
 
 import logging
+import unicodedata
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from topk_train.data.dataset import Dataset, Split
 
 logger = logging.getLogger(__name__)
 
+_COMPARED_NAMES = 10_000  # Longer lists are not typed by hand.
 _HEADINGS = ("rows", "labels/row", "unlabelled", "empty", "unseen labels")
 
 
@@ -36,6 +39,16 @@ def summarize(dataset: Dataset) -> str:
     return "\n".join(lines)
 
 
+def _alike(names: Sequence[str]) -> tuple[str, str] | None:
+    """Two names that differ only in case, width or a final full stop."""
+    seen: dict[str, str] = {}
+    for name in names:
+        first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if first != name:
+            return first, name
+    return None
+
+
 def doubts(dataset: Dataset) -> list[str]:
     """Signs that a file was read in another way than its owner meant."""
     found = []
@@ -45,6 +58,8 @@ def doubts(dataset: Dataset) -> list[str]:
         if np.count_nonzero(counts) > len(dataset.train) / 2 and len(spaced) > len(names[:1000]) / 2:
             found.append(f"Most rows have a label of their own, such as {spaced[0]!r}. If spaces separate labels, "
                          "set label_separator=space")  # fmt: skip
+    if names is not None and (alike := _alike(names[:_COMPARED_NAMES])):
+        found.append(f"{alike[0]!r} and {alike[1]!r} count as two labels. If they are one, spell them alike")
     if dataset.test is not None and not (dataset.test.labels.ids < dataset.num_labels).any():
         found.append("No label of the test rows is among the training labels. Check that the files spell them alike")
     bags = dataset.train.features.bags

@@ -1,5 +1,6 @@
 """Cuts text into words, in any script."""
 
+import re
 import unicodedata
 
 import numpy as np
@@ -17,6 +18,7 @@ _UNSPACED = (
     (0x3400, 0x9FFF),
     (0x20000, 0x3FFFF),
 )
+COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")  # What a terminal's output keeps when it is saved.
 _KEPT_SIGNS = "+#"  # They tell C from C++ and C#.
 
 
@@ -38,12 +40,12 @@ class _Replacements(dict[int, str]):
 
 _REPLACEMENTS = _Replacements()
 _ASCII = bytes(ord(c.lower()) if c.isalnum() or c in _KEPT_SIGNS else 32 for c in map(chr, range(128))).ljust(256)
-_NEEDS_PYTHON = np.array([code >= 128 or chr(code) in _KEPT_SIGNS for code in range(256)])
+_NEEDS_PYTHON = np.array([code >= 128 or chr(code) in _KEPT_SIGNS + "\x1b" for code in range(256)])
 
 
 def space_out(text: str) -> str:
     """`text` case-folded, with nothing but spaces between its words."""
-    return unicodedata.normalize("NFKC", text).casefold().translate(_REPLACEMENTS)
+    return unicodedata.normalize("NFKC", COLOUR_CODES.sub("", text)).casefold().translate(_REPLACEMENTS)
 
 
 def split_words(text: str) -> list[str]:
@@ -52,7 +54,7 @@ def split_words(text: str) -> list[str]:
     >>> split_words("Crème brûlée, C++ & 绿茶!")
     ['crème', 'brûlée', 'c', '+', '+', '绿', '茶']
     """
-    if not text.isascii():
+    if not text.isascii() or "\x1b" in text:
         return space_out(text).split()
     return text.encode().translate(_ASCII).decode().replace("+", " + ").replace("#", " # ").split()
 

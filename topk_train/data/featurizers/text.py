@@ -143,7 +143,7 @@ class TextFeaturizer(Featurizer):
         known = ids >= 0
         counts = count_entries(row_of[known], ids[known], len(words))
         assert counts.values is not None
-        return weigh(Ragged(counts.offsets, counts.ids, 1 + np.log(counts.values)), self.idf)
+        return weigh(Ragged(counts.offsets, counts.ids, 1 + np.log(counts.values, dtype=np.float64)), self.idf)
 
     def _features(self, batches: Iterable[Ragged]) -> Features:
         bags = list(map(self._bags, batches))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from topk_train.data.chunk import Request
-from topk_train.data.formats.json_records import parse_json
+from topk_train.data.formats.json_records import REMARKS, parse_json
 from topk_train.data.formats.lines import DEFAULT_PREFIX, PECOS_START
 from topk_train.data.formats.sparse_lines import HEADER
 from topk_train.data.formats.table import Layout, find_layout
@@ -49,7 +49,7 @@ def binary_format(source: Source) -> str | None:
 
 
 def json_format(source: Source) -> str | None:
-    lines = [line.strip() for line in source.first_lines if line.strip()]
+    lines = [line.strip() for line in source.first_lines if line.strip() and not line.startswith(REMARKS)]
     if not lines:
         return None
     first, is_named_json = lines[0], source.extension in (".json", ".jsonl", ".ndjson")

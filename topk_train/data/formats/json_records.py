@@ -13,6 +13,7 @@ from topk_train.data.formats.columns import Columns, choose_columns, plain_name
 from topk_train.data.formats.records import Record, RecordReader, in_batches
 from topk_train.data.source import Source
 
+REMARKS = ("#", "//", "```")  # No line of JSON starts so: these are comments, or a Markdown fence.
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 
 
@@ -32,7 +33,7 @@ def _as_record(value: Any) -> dict[str, Any]:
 
 def _line_records(source: Source) -> Iterator[tuple[int, dict[str, Any], int]]:
     for number, line in source.lines():
-        if not line or line.isspace():
+        if not line or line.isspace() or line.startswith(REMARKS):
             continue
         try:
             value = parse_json(line)
@@ -46,7 +47,7 @@ def _line_records(source: Source) -> Iterator[tuple[int, dict[str, Any], int]]:
 
 def _document_records(source: Source) -> Iterator[tuple[int, dict[str, Any], int]]:
     """The items of a JSON array, or objects that follow each other over several lines. The file is held in memory."""
-    text = "\n".join(line for _, line in source.lines()).rstrip()
+    text = "\n".join("" if line.startswith(REMARKS) else line for _, line in source.lines()).rstrip()
     position = len(text) - len(text.lstrip())
     end = len(text)
     if text.startswith("[", position):

@@ -45,7 +45,14 @@ def read_fasttext(source: Source, request: Request) -> Iterator[Chunk]:
         labels = [list(filter(None, map(clean_name, row))) for row in labels]
         if separator is None and request.need_labels:
             _warn_about_commas(batch, labels, source, request)
-        yield Chunk(["".join(row[::2]).strip() for row in pieces], LabelRows.of(labels))
+        texts = ["".join(row[::2]).strip() for row in pieces]
+        stray = next((number for (number, _), text in zip(batch, texts, strict=True) if prefix in text), None)
+        if stray and request.is_first("stray prefix"):
+            logger.warning(
+                "%s, line %d: a %s is read as text, because a quote or another character comes right before it",
+                source.path, stray, prefix,
+            )  # fmt: skip
+        yield Chunk(texts, LabelRows.of(labels))
 
 
 def read_pecos(source: Source, request: Request) -> Iterator[Chunk]:

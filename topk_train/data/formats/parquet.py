@@ -8,6 +8,7 @@ from topk_train.data.chunk import Chunk, Request
 from topk_train.data.formats.columns import choose_columns
 from topk_train.data.formats.records import Record, RecordReader
 from topk_train.data.source import Source
+from topk_train.errors import UserError
 
 _BATCH_ROWS = 2048
 
@@ -20,7 +21,9 @@ def open_parquet(source: Source) -> Iterator[Any]:
     try:
         with pyarrow.parquet.ParquetFile(source.whole(), buffer_size=1 << 20, pre_buffer=False) as file:
             yield file
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except UserError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         raise source.error(None, f"cannot read it as Parquet ({error}); write or copy it again") from None
 
 

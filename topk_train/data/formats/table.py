@@ -135,6 +135,8 @@ def records(source: Source, layout: Layout, keep_empty: bool = False) -> Iterato
             cells = [""] * len(names)
         elif cells[0].strip() == names[0] and list(map(str.strip, cells)) == names:
             continue  # The header again, from files that were joined.
+        elif cells == ["```"]:
+            continue  # The end of a Markdown fence; its start was skipped as a title.
         if len(cells) < named or any(map(str.strip, cells[len(names) :])):
             fix = f"quote any cell that holds {layout.delimiter!r} or a line break, and give every row every cell"
             raise source.error(number, f"the row has {len(cells)} cells, but there are {named} columns; {fix}")
@@ -150,7 +152,8 @@ def read(source: Source, request: Request) -> Iterator[Chunk]:
             layout.header_line,
             f"no usual column name, such as text or labels, is among {', '.join(layout.names):.200}. If that is the "
             "header, set text_columns=NAME and label_column=NAME; if there is no header, name the columns in order, "
-            "as in column_names=labels,text",
+            "as in column_names=labels,text"
+            + ("" if request.need_labels else "; for one query a line, set format=text"),
         )
     if any(map(str.strip, source.first_lines[: max(0, layout.header_line - 1)])):
         logger.info("%s: the header is on line %d; the lines above it are skipped", source.path, layout.header_line)
