@@ -78,7 +78,7 @@ class CodeIndex:
 
     def propose(self, query: np.ndarray, count: int) -> np.ndarray:
         """At most `count` distinct label ids for one query, the most promising first."""
-        ids = self.codes.search((self.projection @ query)[None], count)[1][0]
+        ids = self.codes.search(np.vecdot(self.projection, query)[None], count)[1][0]
         return ids if ids[-1] >= 0 else ids[ids >= 0]
 
     def save(self, folder: Path) -> None:

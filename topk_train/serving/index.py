@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,6 +23,9 @@ KINDS = ("auto", "exact", "ivfpq")
 MIN_LABELS_FOR_CODES = 256  # Under this, there is too little to train the codes on.
 MIN_LABELS_FOR_AUTO = 5000  # Under this, exact search is about as quick.
 MAX_TUNING_QUERIES = 1000
+LARGEST_QUERY_VALUE = 1e15  # Far beyond real use, and far short of overflowing a score.
+MAX_GATHERED_LABELS = 8192
+MAX_UNSTREAMED_SCORES = 2**21
 ROUNDING_MARGIN = 8  # A matrix product's rounding depends on the batch, so a few more labels are scored again.
 
 
@@ -28,18 +33,19 @@ def checked_queries(hidden: Any, dim: int) -> np.ndarray:
     queries = np.ascontiguousarray(hidden, np.float32)
     if queries.ndim != 2 or queries.shape[1] != dim:
         raise UserError(f"the label vectors have size {dim}, so queries must be (rows, {dim}), got {queries.shape}")
-    if not np.isfinite(queries).all():
-        row = np.flatnonzero(~np.isfinite(queries).all(axis=1))[0]
-        raise UserError(f"row {row} (counting from 0) encodes to NaN or infinity; check it for extreme values")
+    in_range = np.abs(queries) < LARGEST_QUERY_VALUE  # False for NaN too.
+    if not in_range.all():
+        raise UserError(f"row {in_range.all(axis=1).argmin()}: it encodes to NaN or a huge number; check its values")
     return queries
 
 
-def exact_topk(queries: np.ndarray, vectors: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    from topk_train.losses import linear_topk
-
-    # DLPack shares a read-only memory map without the warning of `from_numpy`. Nothing writes to it.
-    scores, ids = linear_topk(torch.from_dlpack(queries), torch.from_dlpack(vectors), min(k, len(vectors)))
-    return scores.numpy(), ids.numpy()
+def _best_ids(scores: np.ndarray, count: int) -> np.ndarray:
+    """In no order; among equal scores, the lowest ids."""
+    if count >= len(scores):
+        return np.arange(len(scores))
+    last = np.partition(scores, -count)[-count]
+    better = np.flatnonzero(scores > last)
+    return np.concatenate([better, np.flatnonzero(scores == last)[: count - len(better)]])
 
 
 def search_recall(found_scores: np.ndarray, exact_scores: np.ndarray) -> float:
@@ -59,6 +65,12 @@ class LabelIndex:
     candidates: int = 0
     recall: float = 1.0
     latency_ms: float = 0.0
+    device: torch.device | str = "cpu"  # where exact search runs
+
+    @cached_property
+    def _table(self) -> torch.Tensor:
+        # DLPack shares a read-only memory map without the warning of `from_numpy`. Nothing writes to it.
+        return torch.from_dlpack(self.vectors).to(self.device)
 
     @property
     def description(self) -> str:
@@ -79,27 +91,50 @@ class LabelIndex:
             raise UserError(f"k must be 1 or more, got {k}")
         width = min(max(k, at_least), len(self.vectors))
         count = max(self.candidates * max(k, self.k) // self.k, width)
+        codes_save_work = count <= max(len(self.vectors) // 4, self.candidates)
+        codes = self.codes if codes_save_work and not exact else None
         scores, ids = np.empty((len(queries), width), np.float32), np.empty((len(queries), width), np.int64)
         unanswered = []
         for row, query in enumerate(queries):
-            # A zero query ties all labels, and the codes would pick among them at random.
-            if self.codes is not None and not exact and 4 * count <= max(len(self.vectors), 4 * self.candidates):
-                proposed = self.codes.propose(query, count) if query.any() else np.arange(width)
+            if codes is not None:
+                # A zero query ties all labels, and the codes would pick among them at random.
+                proposed = codes.propose(query, count) if query.any() else np.arange(width)
                 if len(proposed) >= width:
                     scores[row], ids[row] = self.rank(query, proposed, width)
                     continue
             unanswered.append(row)
         if unanswered:
-            shortlists = exact_topk(queries[unanswered], self.vectors, width + ROUNDING_MARGIN)[1]
+            shortlists = self._shortlists(queries[unanswered], width + ROUNDING_MARGIN)
             for row, shortlist in zip(unanswered, shortlists, strict=True):
                 scores[row], ids[row] = self.rank(queries[row], shortlist, width)
         return scores, ids
 
     def rank(self, query: np.ndarray, ids: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """The k best of the distinct labels `ids`. One dot product each, which rounds alike wherever it is taken."""
-        scores = np.vecdot(self.vectors.take(ids, axis=0), query)
+        scores = np.empty(len(ids), np.float32)
+        for start in range(0, len(ids), MAX_GATHERED_LABELS):
+            part = slice(start, start + MAX_GATHERED_LABELS)
+            np.vecdot(self.vectors.take(ids[part], axis=0), query, out=scores[part])
         order = np.lexsort((ids, -scores))[:k]
         return scores[order], ids[order]
+
+    def scores_of(self, queries: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Each query's scores for its row of `ids`, best first, and rounded as `search` rounds them."""
+        return np.array([self.rank(query, row, len(row))[0] for query, row in zip(queries, ids, strict=True)])
+
+    def streamed_topk(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Exact search as training runs it, with no rows × labels array. A score's last bit may depend on the batch."""
+        from topk_train.losses import linear_topk
+
+        hidden = torch.from_dlpack(queries).to(self.device)
+        scores, ids = linear_topk(hidden, self._table, min(k, len(self.vectors)))
+        return scores.cpu().numpy(), ids.cpu().numpy()
+
+    def _shortlists(self, queries: np.ndarray, count: int) -> Iterable[np.ndarray]:
+        is_small = len(queries) == 1 or len(queries) * len(self.vectors) <= MAX_UNSTREAMED_SCORES
+        if is_small and str(self.device) == "cpu":
+            return [_best_ids(scores, count) for scores in queries @ self.vectors.T]
+        return self.streamed_topk(queries, count)[1]
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write any codes into `folder`, and return JSON options for `load`. The vectors are the caller's to save."""
@@ -109,14 +144,18 @@ class LabelIndex:
         return {"kind": kind, "k": self.k, "probes": self.probes, "candidates": self.candidates, "recall": self.recall}
 
     @classmethod
-    def load(cls, folder: Path, options: dict[str, Any], vectors: np.ndarray) -> Self:
+    def load(
+        cls, folder: Path, options: dict[str, Any], vectors: np.ndarray, device: torch.device | str = "cpu"
+    ) -> Self:
         if options["kind"] == "exact":
-            return cls(vectors, options["k"])
+            return cls(vectors, options["k"], device=device)
         from topk_train.serving.faiss_index import CodeIndex
 
         codes = CodeIndex.load(folder)
         codes.set_probes(options["probes"])
-        return cls(vectors, options["k"], codes, options["probes"], options["candidates"], options["recall"])
+        return cls(
+            vectors, options["k"], codes, options["probes"], options["candidates"], options["recall"], device=device
+        )
 
 
 def _median_latency_ms(index: LabelIndex, queries: np.ndarray) -> float:
@@ -135,14 +174,13 @@ def _tuned_index(vectors: np.ndarray, queries: np.ndarray, k: int, recall_target
 
     codes = CodeIndex.build(vectors, queries)
     queries = queries[np.random.default_rng(0).permutation(len(queries))[:MAX_TUNING_QUERIES]]
-    scores, ids = exact_topk(queries, vectors, k + 1)
+    scores, ids = LabelIndex(vectors, k).streamed_topk(queries, k + 1)
     # A label that ties with the first one left out has no claim to its place.
     wanted = np.where(scores[:, :k] > scores[:, k:], ids[:, :k], -1)
     effort = tune(codes, len(vectors), queries, wanted, recall_target)
     codes.set_probes(effort.probes)
     index = LabelIndex(vectors, k, codes, effort.probes, effort.candidates)
-    exact_scores = np.vecdot(vectors[ids[:, :k]], queries[:, None])
-    index.recall = search_recall(index.search(queries, k)[0], exact_scores)
+    index.recall = search_recall(index.search(queries, k)[0], index.scores_of(queries, ids[:, :k]))
     return index
 
 

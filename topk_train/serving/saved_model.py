@@ -126,7 +126,7 @@ def _assemble(folder: Path, manifest: dict[str, Any], device: torch.device) -> S
         train_rows=int(manifest["train_rows"]),
         k=int(manifest["k"]),
         loss=dict(manifest["loss"]),
-        index=LabelIndex.load(folder, manifest["index"], vectors.numpy()),
+        index=LabelIndex.load(folder, manifest["index"], vectors.numpy(), device),
         calibration=None if fitted is None else Calibration(tuple(fitted["weights"]), fitted["bias"], fitted["rows"]),
         device=device,
     )
@@ -144,4 +144,6 @@ def load_model(folder: Path | str, device: torch.device | str = "cpu", *, verify
         cause = " ".join(str(error).split())[:300]
         raise damaged(folder, f"its files do not fit {MANIFEST_FILE} ({type(error).__name__}: {cause})") from error
     model.encoder.to(device)
+    if hasattr(model.featurizer, "to"):  # It runs a frozen network.
+        model.featurizer.to(device)
     return model

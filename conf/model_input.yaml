@@ -1,0 +1,19 @@
+# Shared by predict and evaluate.
+model_dir: null # The `model` folder of a run.
+input: null # A path, a glob, a list of them, or - for standard input.
+output: null # null: standard output
+k: null # null: the k that the model was trained for
+device: auto # cpu, cuda, cuda:1, …
+verify: false # Also compare the checksums of files over 512 MiB.
+
+# Reading; see docs/data.md. null: as in training, or else from the content.
+format: auto
+encoding: null
+delimiter: null
+column_names: null
+text_columns: null
+id_column: null
+label_column: null
+label_separator: null
+label_prefix: null
+index_base: null

@@ -1,0 +1,61 @@
+"""`evaluate`: a saved model's metrics on a labelled file."""
+
+import json
+import logging
+
+from omegaconf import DictConfig
+
+from topk_train.cli.model_input import encoded_input, listed, load_predictor, output_path, switch
+from topk_train.data.label_files import read_label_names
+from topk_train.data.reading import numbered_names, read_filter_pairs
+from topk_train.errors import UserError
+from topk_train.serving.evaluation import Evaluation
+from topk_train.serving.output_files import csv_lines, open_output
+from topk_train.serving.predictor import Predictor
+
+log = logging.getLogger(__name__)
+
+
+def _filtered_labels(config: DictConfig, predictor: Predictor) -> dict[int, list[str]]:
+    """A filter's label numbers mean what they would mean in the input."""
+    if config.filter_file is None:
+        return {}
+    if config.label_names:
+        return read_filter_pairs(config.filter_file, read_label_names(config.label_names, config.encoding))
+    model = predictor.model
+    filtered = read_filter_pairs(config.filter_file, numbered_names(model.featurizer, model.label_names))
+    if filtered and all(predictor.id_of(name) is None for names in filtered.values() for name in names):
+        raise UserError(
+            f"{config.filter_file} numbers its labels, and the model knows none of them; "
+            "give label_names=FILE, with the name of label 0, 1, …"
+        )
+    return filtered
+
+
+def run(config: DictConfig) -> None:
+    path, per_label_path = output_path(config, "output"), output_path(config, "per_label_file")
+    ks, propensity = listed(config.ks), (config.propensity_a, config.propensity_b)
+    if any(type(k) is not int for k in ks):
+        raise UserError(f"ks must list whole numbers, as in 'ks=[1,3,5]'; got {config.ks}")
+    if any(type(constant) not in (int, float) for constant in propensity):
+        raise UserError(f"propensity_a and propensity_b must be numbers, got {propensity}")
+    predictor = load_predictor(config)
+    evaluation = Evaluation(
+        predictor,
+        predictor.checked_k(config.k),
+        ks,
+        exact=switch(config, "exact"),
+        propensity=propensity,
+        filtered=_filtered_labels(config, predictor),
+    )
+    with open_output(path) as file:
+        for rows in encoded_input(config, predictor, need_labels=True):
+            evaluation.update(rows)
+        results = evaluation.results()
+        log.info("%s", evaluation.summary())
+        if all(bucket["train_rows"] == "unknown" for bucket in evaluation.by_label.buckets() if bucket["true"]):
+            log.warning("The model knows none of the input's labels; check label_separator and label_names.")
+        file.write(json.dumps(results, indent=1).encode() + b"\n")
+    if per_label_path:
+        with open_output(per_label_path) as file:
+            file.write(csv_lines(evaluation.per_label_table()))

@@ -1,0 +1,78 @@
+"""The server's limits, and the bodies of its requests and responses."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+
+from topk_train.errors import UserError
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_bytes: int = 4 * 2**20
+    max_inputs: int = 256  # in one request, and in one batch
+    max_k: int = 100
+    max_listed_labels: int = 10_000  # in `exclude`, and in `only`
+    max_pending: int = 256  # requests being read, queued or answered
+    timeout_seconds: float = 30  # for a body to arrive, and for running requests to finish at shutdown
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if type(value) not in ((int, float) if name == "timeout_seconds" else (int,)) or not value > 0:
+                raise UserError(f"{name} must be a whole number above 0, got {value!r}")
+
+
+def request_model(limits: Limits) -> type[BaseModel]:
+    """Every field but `inputs` is an option of `Predictor.predict`."""
+
+    def labels(description: str) -> Any:
+        return list[str | int] | None, Field(None, max_length=limits.max_listed_labels, description=description)
+
+    def switch(description: str) -> Any:
+        return bool, Field(False, description=description)
+
+    inputs = "One for each row: a text, {feature id: value}, a list of numbers, or an image file in base64."
+    return create_model(
+        "PredictRequest",
+        __config__=ConfigDict(extra="forbid", strict=True),
+        inputs=(list[Any], Field(max_length=limits.max_inputs, description=inputs, examples=[["green tea"]])),
+        k=(int | None, Field(None, ge=1, le=limits.max_k, description="By default, the model's k.", examples=[5])),
+        exclude=labels("Labels never to return."),
+        only=labels("Rank just these labels."),
+        ignore_unknown=switch("Pass over listed labels that the model lacks, instead of refusing them."),
+        probabilities=switch("Also give each label's calibrated probability of being true."),
+        threshold=(float | None, Field(None, ge=0, le=1, description="Drop labels with a lower probability.")),
+        variable_size=switch("Answer with up to k labels by L4's link. For models trained with L4."),
+    )
+
+
+def explain(error: ValidationError) -> str:
+    """The first fault, without the client's data, which may be large."""
+    fault = error.errors(include_url=False, include_input=False, include_context=False)[0]
+    return f"{'.'.join(map(str, fault['loc'][:2])) or 'body':.80}: {fault['msg']}"
+
+
+class PredictionBody(BaseModel):
+    labels: list[str] = Field(description="Best first.")
+    scores: list[float] = Field(description="Comparable within one row only.")
+    probabilities: list[float] | None = Field(None, description="Present when asked for, or with a threshold.")
+
+
+class PredictResponse(BaseModel):
+    predictions: list[PredictionBody]
+
+
+class ErrorResponse(BaseModel):
+    detail: str
+
+
+class ModelInfo(BaseModel):
+    input_kind: str = Field(description="text, sparse, dense or image")
+    labels: int
+    k: int
+    loss: str
+    calibrated: bool
+    index: str
+    index_recall: float
+    limits: Limits
