@@ -59,7 +59,7 @@ def _bayes_vertices(costs: np.ndarray) -> np.ndarray:
         tight_now, kept = np.abs(slack) <= TOLERANCE, slack >= -TOLERANCE
         new_points, new_tight = [points[kept]], [np.column_stack([tight, tight_now])[kept]]
         count = kept.sum()
-        for cut in np.flatnonzero(~kept):
+        for cut in np.flatnonzero(~kept).tolist():
             ends = _neighbours(tight, cut, n)
             ends = ends[slack[ends] > TOLERANCE]
             crossings = slack[ends, None] * points[cut] - slack[cut] * points[ends]

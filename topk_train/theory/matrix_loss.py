@@ -1,5 +1,7 @@
 """Theorem 4.1's surrogate as a torch loss."""
 
+from collections.abc import Callable
+
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -7,7 +9,11 @@ from torch import Tensor, nn
 from topk_train.errors import UserError
 from topk_train.theory.matrix import MatrixSurrogate
 
-REDUCTIONS = {"mean": torch.mean, "sum": torch.sum, "none": lambda losses: losses}
+REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "mean": torch.mean,
+    "sum": torch.sum,
+    "none": lambda losses: losses,
+}
 
 
 class MatrixLoss(nn.Module):
