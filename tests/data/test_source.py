@@ -3,11 +3,13 @@ import gzip
 import io
 import lzma
 import sys
+import tracemalloc
 
 import pytest
 
 from tests.data.written import SAMPLES, rows_of, write
 from topk_train.data import source
+from topk_train.data.reading import read_chunks
 from topk_train.errors import UserError
 
 SAVED_AS = {
@@ -87,3 +89,21 @@ def test_an_endless_line_is_refused_at_the_limit(tmp_path):
 def test_a_file_that_holds_no_rows_says_why(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         rows_of(write(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [("text,label\n", '"TEXT",a\n'), ("label\ttext\n", "a\tTEXT\n"), ("", '{"text": "TEXT"}\n'), ("", "TEXT\n")],
+)
+def test_streaming_holds_a_small_part_of_the_file(tmp_path, monkeypatch, header, row):
+    monkeypatch.setattr(source, "BLOCK_BYTES", 1 << 16)
+    monkeypatch.setattr("topk_train.data.formats.records._BATCH_CHARACTERS", 1 << 16)
+    path = write(tmp_path, header + row.replace("TEXT", "green leaf " * 400) * 2000)
+    tracemalloc.start()
+    try:
+        num_rows = sum(map(len, read_chunks(path, need_labels=False)))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert num_rows == 2000
+    assert peak < path.stat().st_size / 4

@@ -1,0 +1,11 @@
+"""`prepare`: read and cache the data, so that a job does not spend its allocation on it."""
+
+from omegaconf import DictConfig
+
+from topk_train.cli.builders import load_dataset
+
+
+def run(config: DictConfig) -> None:
+    dataset = load_dataset(config)
+    rows = len(dataset.train) + len(dataset.val) + (0 if dataset.test is None else len(dataset.test))
+    print(f"Ready: {rows:,} rows and {dataset.num_labels:,} labels. To train, run the same line without `prepare`.")
