@@ -28,6 +28,7 @@ from topk_train.training.callbacks.support import SupportCallback
 from topk_train.training.loggers import finish_loggers
 from topk_train.training.module import TopKModule
 from topk_train.training.optimizer import CompositeOptimizer, DenseRule
+from topk_train.training.report import write_report
 from topk_train.training.resume import check_identity, find_checkpoint
 from topk_train.training.run import RunResult, export, fit_and_test, write_metrics
 from topk_train.training.table_optimizer import TableRule
@@ -126,6 +127,7 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
         identity = builders.identity(config, dataset)
         if checkpoint is not None:
             check_identity(checkpoint, identity)
+        as_read = dataset.test or dataset.val  # A frozen encoder replaces the images that the report shows.
         encoder, dataset = builders.build_encoder(config, dataset, start)
         module = build_module(config, dataset, encoder, surrogate, ranks, device)
         if checkpoint is None:
@@ -149,5 +151,7 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
             loss = {key: value for key, value in settings.plain(config.loss).items() if key != "_target_"}
             result = export(folder / "model", module, dataset, result, keeper.best, retrieval, loss)
         write_metrics(folder / "metrics.json", result.metrics)
+        if save_model:
+            write_report(folder / "report.html", result, dataset, settings.plain(config), as_read)
         finish_loggers(loggers, result.metrics, module.step)
     return result
