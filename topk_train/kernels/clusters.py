@@ -13,7 +13,7 @@ def score_clusters(hidden: Tensor, weight: Tensor, members: Tensor, routes: Tens
     size = members.shape[1]
     out = hidden.new_empty(len(hidden), routes.shape[1] * size)
     if runtime.is_compiled(weight):
-        runtime.run("cpu_clusters", "score_clusters", hidden, weight, members, routes.contiguous(), out)
+        runtime.run("cpu_clusters", "score_clusters", hidden, weight, members, routes.contiguous(), out.view(-1, size))
         return out
     for probe, clusters in enumerate(routes.T):
         labels = members[clusters]

@@ -3,54 +3,68 @@
 import numpy as np
 from numba import njit, prange
 
-LANES = 16
+from topk_train.kernels.simd import DOT_LANES, LINE, four_dots, prefetch
+
+CHUNKS = 16
 
 
-@njit(cache=True, inline="always", fastmath={"reassoc", "contract"})
-def _four_by_two(w0, w1, w2, w3, h0, h1, out0, out1, at):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    """Eight inner products at once, so that each loaded value is used several times."""
-    a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = np.float32(0)
-    for j in range(len(h0)):
-        x, y = h0[j], h1[j]
-        a0, a1, a2, a3 = a0 + w0[j] * x, a1 + w1[j] * x, a2 + w2[j] * x, a3 + w3[j] * x
-        b0, b1, b2, b3 = b0 + w0[j] * y, b1 + w1[j] * y, b2 + w2[j] * y, b3 + w3[j] * y
-    out0[at], out0[at + 1], out0[at + 2], out0[at + 3] = a0, a1, a2, a3
-    out1[at], out1[at + 1], out1[at + 2], out1[at + 3] = b0, b1, b2, b3
+@njit(cache=True)
+def _visits_by_cluster(routes: np.ndarray, clusters: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A counting sort of the flat places in `routes`: each cluster's range, the places, and their rows."""
+    starts = np.zeros(clusters + 2, np.int64)
+    for row in range(len(routes)):
+        for probe in range(routes.shape[1]):
+            starts[routes[row, probe] + 2] += 1
+    for cluster in range(clusters):
+        starts[cluster + 2] += starts[cluster + 1]
+    places, rows = np.empty(routes.size, np.int64), np.empty(routes.size, np.int64)
+    for row in range(len(routes)):
+        for probe in range(routes.shape[1]):
+            at = starts[routes[row, probe] + 1]
+            places[at], rows[at] = row * routes.shape[1] + probe, row
+            starts[routes[row, probe] + 1] += 1
+    return starts, places, rows
 
 
-@njit(cache=True, parallel=True, fastmath={"reassoc", "contract"})
+@njit(cache=True, parallel=True)
 def score_clusters(
     hidden: np.ndarray, weight: np.ndarray, members: np.ndarray, routes: np.ndarray, out: np.ndarray
 ) -> None:
-    """out[row, probe · size + i] = hidden[row] · weight[members[routes[row, probe], i]], a cluster at a time."""
-    clusters, size = members.shape
-    probes = routes.shape[1]
-    flat = routes.ravel()
-    starts = np.zeros(clusters + 2, np.int64)
-    for cluster in flat:
-        starts[cluster + 2] += 1
-    for cluster in range(clusters):
-        starts[cluster + 2] += starts[cluster + 1]
-    visitors = np.empty(len(flat), np.int64)
-    for visit in range(len(flat)):
-        visitors[starts[flat[visit] + 1]] = visit
-        starts[flat[visit] + 1] += 1
+    """out[row · probes + probe, i] = hidden[row] · weight[members[routes[row, probe], i]].
 
-    for lane in prange(LANES):
-        for cluster in range(np.int64(lane), clusters, LANES):
-            begin, end, labels = starts[cluster], starts[cluster + 1], members[cluster]
+    Goes a cluster at a time, so that each label vector is read from memory once.
+    """
+    clusters, size = members.shape
+    dim = weight.shape[1]
+    steps = dim // DOT_LANES
+    starts, places, rows = _visits_by_cluster(routes, clusters)
+    for chunk in prange(CHUNKS):
+        for cluster in range(np.int64(chunk), clusters, CHUNKS):
+            begin, end = starts[cluster], starts[cluster + 1]
             count = size if begin < end else 0
-            while count and labels[count - 1] < 0:
+            while count and members[cluster, count - 1] < 0:
                 count -= 1
             for i in range(0, count, 4):
-                w0, w1 = weight[labels[i]], weight[labels[min(i + 1, count - 1)]]
-                w2, w3 = weight[labels[min(i + 2, count - 1)]], weight[labels[min(i + 3, count - 1)]]
-                for at in range(begin, end, 2):
-                    row0, probe0 = divmod(visitors[at], probes)
-                    row1, probe1 = divmod(visitors[min(at + 1, end - 1)], probes)
-                    out0, out1 = out[row0, probe0 * size :], out[row1, probe1 * size :]
-                    _four_by_two(w0, w1, w2, w3, hidden[row0], hidden[row1], out0, out1, i)
+                for ahead in range(i + 4, min(i + 8, count)):
+                    for j in range(0, dim, LINE):
+                        prefetch(weight, members[cluster, ahead] * dim + j)
+                labels = (
+                    members[cluster, i] * dim,
+                    max(members[cluster, i + 1], 0) * dim,
+                    max(members[cluster, i + 2], 0) * dim,
+                    max(members[cluster, i + 3], 0) * dim,
+                )
+                at = begin
+                while at + 3 <= end:
+                    three = (rows[at] * dim, rows[at + 1] * dim, rows[at + 2] * dim)
+                    outs = (places[at] * size + i, places[at + 1] * size + i, places[at + 2] * size + i)
+                    four_dots(weight, labels, hidden, three, out, outs, steps)
+                    at += 3
+                for last in range(at, end):
+                    four_dots(weight, labels, hidden, (rows[last] * dim,), out, (places[last] * size + i,), steps)
             for at in range(begin, end):
-                row0, probe0 = divmod(visitors[at], probes)
+                for j in range(steps * DOT_LANES, dim):
+                    for i in range(count):
+                        out[places[at], i] += hidden[rows[at], j] * weight[members[cluster, i], j]
                 for i in range(count, size):
-                    out[row0, probe0 * size + i] = -np.inf
+                    out[places[at], i] = -np.inf

@@ -3,6 +3,8 @@
 import numpy as np
 from numba import njit, prange
 
+from topk_train.kernels.simd import LINE, prefetch
+
 CHUNKS = 16
 
 
@@ -46,6 +48,9 @@ def descend(
         gradient, factors = np.empty(dim, weight.dtype), np.zeros(3, weight.dtype)
         # Early ids are the frequent ones, with the longest chains, so deal them out in turn.
         for head in range(np.int64(chunk), len(heads), CHUNKS):
+            ahead = ids[heads[min(head + CHUNKS, len(heads) - 1)]]
+            for j in range(0, dim, LINE):
+                prefetch(weight, ahead * dim + j)
             pair = heads[head]
             row = weight[ids[pair]]
             coef, source = coefs[pair], basis[sources[pair]]

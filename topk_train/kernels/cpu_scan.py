@@ -3,8 +3,61 @@
 import numpy as np
 from numba import njit, prange
 
-BLOCK = 64  # Scores tested at once; most blocks hold no candidate and are skipped.
-SLACK = 32  # Fewest new candidates that are worth a pruning pass.
+from topk_train.kernels.simd import MASK_LANES, above_mask, lowest_bit
+
+BLOCK = MASK_LANES  # Scores tested at once; most blocks hold no candidate.
+GLANCE = 4096  # Scores from which a row's first gate is found.
+SLACK = 64  # Fewest new candidates that are worth a pruning pass.
+
+
+@njit(cache=True)
+def _just_under(value: float) -> float:
+    """Stays under `value` when rounded to float32."""
+    return value - abs(value) * 2.4e-7 - 1e-30
+
+
+@njit(cache=True, fastmath={"nnan", "nsz", "reassoc"})
+def _peak(values: np.ndarray) -> float:
+    """Arbitrary if there is a NaN, which spoils the row in any case."""
+    top = values[0]
+    for j in range(len(values)):
+        top = values[j] if values[j] > top else top
+    return top
+
+
+@njit(cache=True, fastmath={"reassoc"})
+def _gains(values: np.ndarray, gate: float, zero: float) -> tuple[float, int]:
+    """The sum and count of (values - gate)₊, in the values' own precision, which vectorises best."""
+    total, count = zero, np.int32(0)
+    for j in range(len(values)):
+        gain = values[j] - gate
+        total += gain if gain > zero else zero
+        count = np.int32(count + np.int32(gain > zero))
+    return total, count
+
+
+@njit(cache=True)
+def _open_gate(values: np.ndarray, limits: np.ndarray, keep: int, radius: float, reach: float) -> None:
+    """Set a first gate from a few vectorised passes, far cheaper than admitting all scores and pruning them."""
+    if radius == 0:
+        # Each of `keep` strips holds a score at or over the least of their peaks.
+        strip, least = len(values) // keep, np.inf
+        for start in range(0, strip * keep, max(1, strip)):
+            least = min(least, np.float64(_peak(values[start : start + strip])))
+        if np.isfinite(least):
+            limits[0] = _just_under(least)
+        return
+    top = _peak(values)
+    if not np.isfinite(top):
+        return
+    limits[0] = _just_under(np.float64(top) - reach)
+    for _ in range(8):
+        total, count = _gains(values, limits[0], top - top)
+        # Michelot's step, shortened by more than the sum's rounding error.
+        step = (total * 0.999 - radius) / max(count, 1)
+        limits[0] = max(limits[0], _just_under(limits[0] + step))
+        if total < 1.1 * radius:
+            break
 
 
 @njit(cache=True)
@@ -20,7 +73,7 @@ def _floor(values: np.ndarray, top: float, radius: float, reach: float) -> float
             count += above
         raised = (total - radius) / count
         if not raised > level:
-            return top + level - abs(top + level) * 2.4e-7 - 1e-30
+            return _just_under(top + level)
         level = raised
 
 
@@ -102,14 +155,20 @@ def scan(
     for row in prange(len(tile)):
         line, held, held_ids, limit = tile[row], values[row], ids[row], limits[row]
         count, pruned = counts[row, 0], counts[row, 1]
+        if width and limit[0] == -np.inf:
+            _open_gate(line[:GLANCE], limit, keep, radius, reach)
         for start in range(0, width, BLOCK):
-            block, gate, hits = line[start : start + BLOCK], limit[0], np.int32(0)
-            for j in range(len(block)):
-                hits = np.int32(hits | np.int32(not block[j] <= gate))
+            hits = 0
+            if start + BLOCK <= width:
+                hits = above_mask(line, start, limit[0])
+            else:
+                for j in range(width - start):
+                    hits |= np.int64(not line[start + j] <= limit[0]) << j
             if hits:
-                for j in range(len(block)):
-                    held[count], held_ids[count] = block[j], first + start + j
-                    count += not block[j] <= gate
+                while hits:
+                    place = start + lowest_bit(hits)
+                    held[count], held_ids[count] = line[place], first + place
+                    count, hits = count + 1, hits & (hits - 1)
                 if count >= pruned + max(pruned, SLACK):
                     count = pruned = _prune(held, held_ids, limit, count, keep, radius, reach)
         if width == 0:

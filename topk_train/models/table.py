@@ -1,5 +1,6 @@
 """A matrix whose gradient touches few rows."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +12,7 @@ BLOCK_ROWS = 4096
 class Table(nn.Module):
     """Backward passes leave row gradients in `pending`; autograd itself never sees the weight.
 
-    Lightning's clipping, AdamW and NCCL all refuse sparse gradients, so the optimiser exchanges, clips and applies them.
+    Lightning's clipping, AdamW and NCCL refuse sparse gradients, so our optimiser exchanges, clips and applies them.
     """
 
     def __init__(self, weight: Tensor) -> None:
@@ -20,9 +21,14 @@ class Table(nn.Module):
         self.pending: list[RowGradient] = []
 
 
+def empty_rows(rows: int, dim: int) -> Tensor:
+    """NumPy asks Linux for huge pages and torch does not; they make reading scattered rows much faster."""
+    return torch.from_numpy(np.empty((rows, dim), np.float32))
+
+
 def random_rows(rows: range, dim: int, norm: float, seed: int) -> Tensor:
     """Gaussian rows of about that norm. A row depends on the seed and its id alone, and not on how rows are shared."""
-    weight, generator = torch.empty(len(rows), dim), torch.Generator()
+    weight, generator = empty_rows(len(rows), dim), torch.Generator()
     for start in range(rows.start - rows.start % BLOCK_ROWS, rows.stop, BLOCK_ROWS):
         generator.manual_seed((seed * 1_000_003 + start // BLOCK_ROWS + 1) % 2**32)
         block = torch.empty(BLOCK_ROWS, dim).normal_(std=norm / dim**0.5, generator=generator)

@@ -10,7 +10,7 @@ from topk_train.errors import UserError
 from topk_train.models.bags import embed_bags
 from topk_train.models.encoder import Encoder
 from topk_train.models.inputs import Inputs
-from topk_train.models.table import Table
+from topk_train.models.table import Table, empty_rows
 
 
 def _dropout(values: Tensor, rate: float) -> Tensor:
@@ -40,7 +40,7 @@ class BagEncoder(Encoder):
         if not (dim >= 1 and 0 <= dropout < 1 and 0 <= feature_dropout < 1):
             raise UserError(f"model.dim must be at least 1 and the dropouts in [0, 1); got {self.options}")
         self.dim, self.dropout, self.feature_dropout, self.rectify = dim, dropout, feature_dropout, rectify
-        self.features = Table(torch.empty(num_features, dim))
+        self.features = Table(empty_rows(num_features, dim))
 
     @classmethod
     def for_dataset(cls, dataset: Dataset, **options: Any) -> tuple[Self, Dataset]:

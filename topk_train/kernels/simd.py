@@ -1,0 +1,115 @@
+"""Vector operations for numba kernels, where LLVM does not find them by itself. Portable IR, for float32 and float64."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+MASK_LANES = 32
+DOT_LANES = 8
+LINE = 16  # Entries in a cache line.
+_INT = ir.IntType(32)
+_FUSABLE = ("contract",)
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
+    """Of the element at a flat offset in a C-ordered array."""
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [offset])
+
+
+def _as_vector(builder: Any, address: Any, lanes: int) -> Any:
+    return builder.bitcast(address, ir.VectorType(address.type.pointee, lanes).as_pointer())
+
+
+def _shuffle(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(places)), places))
+
+
+@intrinsic
+def above_mask(_: Any, line: Any, start: Any, gate: Any) -> Any:
+    """Bit i is set unless line[start + i] <= gate, for MASK_LANES places; so a NaN sets its bit."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, line, arguments[0], arguments[1])
+        values = builder.load(_as_vector(builder, address, MASK_LANES), align=4)
+        gates = builder.insert_element(ir.Constant(values.type, None), arguments[2], _INT(0))
+        is_above = builder.fcmp_unordered(">", values, _shuffle(builder, gates, gates, [0] * MASK_LANES))
+        return builder.zext(builder.bitcast(is_above, ir.IntType(MASK_LANES)), ir.IntType(64))
+
+    return types.int64(line, types.intp, line.dtype), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, mask: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start loading the cache line at a flat offset."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = builder.bitcast(_address(context, builder, array, *arguments), cgutils.voidptr_t)
+        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(2), _INT(1)])
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), generate
+
+
+def _sum_four(builder: Any, vectors: list[Any]) -> Any:
+    """The four sums of four vectors of eight, as one vector."""
+
+    def pair_sums(first: Any, second: Any) -> Any:
+        evens = [0, 2, 8, 10, 4, 6, 12, 14]
+        odds = [place + 1 for place in evens]
+        return builder.fadd(_shuffle(builder, first, second, evens), _shuffle(builder, first, second, odds))
+
+    halves = pair_sums(pair_sums(*vectors[:2]), pair_sums(*vectors[2:]))
+    return builder.fadd(
+        _shuffle(builder, halves, halves, [0, 1, 2, 3]), _shuffle(builder, halves, halves, [4, 5, 6, 7])
+    )
+
+
+@intrinsic
+def four_dots(
+    _: Any, left: Any, left_starts: Any, right: Any, right_starts: Any, out: Any, out_starts: Any, steps: Any
+) -> Any:
+    """out[out_starts[r] + i] = left[left_starts[i]:] · right[right_starts[r]:], over steps × DOT_LANES entries.
+
+    There are four left vectors and up to three right ones, so that all sums stay in registers. Offsets are flat.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lefts, rights, outs = (
+            [
+                _address(context, builder, signature.args[at], arguments[at], start)
+                for start in cgutils.unpack_tuple(builder, arguments[at + 1])
+            ]
+            for at in (0, 2, 4)
+        )
+        zero = ir.Constant(ir.VectorType(lefts[0].type.pointee, DOT_LANES), None)
+        sums = [[cgutils.alloca_once_value(builder, zero) for _ in lefts] for _ in rights]
+        with cgutils.for_range(builder, arguments[6]) as loop:
+
+            def load(address: Any) -> Any:
+                return builder.load(builder.gep(_as_vector(builder, address, DOT_LANES), [loop.index]), align=4)
+
+            right_values = [load(address) for address in rights]
+            for column, address in enumerate(lefts):
+                value = load(address)
+                for row, other in zip(sums, right_values, strict=True):
+                    product = builder.fmul(value, other, flags=_FUSABLE)
+                    builder.store(builder.fadd(builder.load(row[column]), product, flags=_FUSABLE), row[column])
+        for row, address in zip(sums, outs, strict=True):
+            totals = _sum_four(builder, [builder.load(item) for item in row])
+            builder.store(totals, _as_vector(builder, address, 4), align=4)
+        return context.get_dummy_value()
+
+    return types.void(left, left_starts, right, right_starts, out, out_starts, types.intp), generate
