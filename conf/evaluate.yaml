@@ -1,7 +1,7 @@
 # python -m topk_train evaluate model_dir=RUN/model input=FILE
 defaults: [base, model_input, _self_]
 
-ks: [1, 3, 5] # Cut-offs to report besides k.
+ks: [1, 3, 5, 10] # Cut-offs to report besides k.
 exact: true # false: rank through the index, as predict and serve do.
 propensity_a: 0.55
 propensity_b: 1.5

@@ -90,3 +90,18 @@ def test_a_file_without_labels_is_refused_and_foreign_labels_are_pointed_out(tmp
         evaluate(capsys, model_dir=model_dir, input=SAMPLES / "queries.txt")
     run_command("evaluate", model_dir=model_dir, input=write_rows(tmp_path / "a.jsonl", "text", ["tea"], [["TEA"]]))
     assert "knows none of the input's labels" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("file", ["kitchen.csv", "kitchen.xmc.txt"])
+def test_reproduces_the_test_metrics_of_the_run(tmp_path, capsys, file):
+    from tests.runs import run
+
+    path = SAMPLES / file
+    overrides = ["data=files", f"data.train='{path}'", f"data.test='{path}'", "data.val_fraction=0.4"]
+    run(tmp_path / "run", *overrides, "trainer.max_epochs=2", save_model=True)
+    capsys.readouterr()
+    trained = json.loads((tmp_path / "run" / "metrics.json").read_text())
+    evaluated = evaluate(capsys, model_dir=tmp_path / "run" / "model", input=path)
+    shared = trained.keys() & evaluated.keys()
+    assert {"test/top5_error", "test/p@1", "test/ndcg@10", "test/psp@5", "test/faiss_recall", "test/rows"} <= shared
+    assert {key: evaluated[key] for key in shared} == pytest.approx({key: trained[key] for key in shared}, abs=1e-12)
