@@ -24,6 +24,7 @@ rare_label_power: 0.0 # Above 0, rare labels weigh more: PSP@k rises and P@k fal
 trainer:
   devices: 1 # Per node.
   num_nodes: 1
+  timeout_minutes: 30 # How long a rank waits for a silent one.
   threads: auto # Per device.
   precision: 32-true # 64-true, bf16-mixed or 16-mixed
   max_epochs: auto # May be a fraction.
@@ -39,5 +40,9 @@ checkpoint:
   patience: 5 # Validations without a new best before stopping; null never stops early.
   every_minutes: 15 # Besides the checkpoint at each validation.
   every_n_steps: null
+
+hydra:
+  sweep:
+    dir: ${sweep_folder:${output_dir},${now:%Y-%m-%d_%H-%M-%S_%f}}
 
 per_loss: {} # An experiment's settings for single losses; see docs/config.md.

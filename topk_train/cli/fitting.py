@@ -116,7 +116,8 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
     folder = Path(config.output_dir)
     checkpoint = find_checkpoint(config.resume, folder)
 
-    with join_job(resolve_device(config.device), config.trainer.devices, config.trainer.num_nodes) as (ranks, device):
+    job = (config.trainer.devices, config.trainer.num_nodes, config.trainer.timeout_minutes)
+    with join_job(resolve_device(config.device), *job) as (ranks, device):
         _set_up_process(config, ranks)
         config.device = device.type
         start = None if config.init_from is None else load_model(config.init_from)
@@ -153,5 +154,5 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
         write_metrics(folder / "metrics.json", result.metrics)
         if save_model:
             write_report(folder / "report.html", result, dataset, settings.plain(config), as_read)
-        finish_loggers(loggers, result.metrics, module.step)
+        finish_loggers(loggers, result, dataset)
     return result

@@ -9,10 +9,11 @@ from typing import Any
 
 import hydra
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from topk_train.cli.arguments import parse
+from topk_train.cli.run_folder import sweep_folder
 from topk_train.errors import UserError
 
 PACKAGE = Path(__file__).resolve().parent.parent
@@ -49,6 +50,7 @@ def _run(arguments: list[str]) -> None:
 
     sys.argv[1:] = [*line.flags, *line.overrides]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback.
+    OmegaConf.register_new_resolver("sweep_folder", sweep_folder, replace=True)
     root = "config" if line.command == "train" else line.command
     hydra.main(version_base="1.3", config_path=str(CONF), config_name=root)(task)()
 

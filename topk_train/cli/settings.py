@@ -26,6 +26,7 @@ NUMBERS: dict[str, tuple[type, float, bool]] = {
         [
             "trainer.max_epochs", "trainer.check_val_every_n_epoch", "checkpoint.every_minutes", "head.init_norm",
             "optim.tables.lr", "optim.dense.lr", "optim.tables.feature_lr_ratio", "loss.smoothing",
+            "trainer.timeout_minutes",
         ],
         (float, 0, False),
     ),

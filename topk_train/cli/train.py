@@ -1,21 +1,101 @@
 """`python -m topk_train`: trains, tests and saves a model."""
 
-import os
-from datetime import datetime
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from topk_train.cli.fast_imports import import_lightning
-from topk_train.cli.summary import summary
+from topk_train.cli import settings
+from topk_train.cli.rank import train_rank
+from topk_train.cli.run_folder import choose_folder, claim
+from topk_train.errors import UserError
+from topk_train.parallel.launcher import GRACE_SECONDS, launch
+from topk_train.parallel.placement import Placement, check_placement, find_placement, is_requeued
+from topk_train.parallel.signals import Preempted, pass_on
+
+ECHO_DELAY_SECONDS = 5
+
+
+@contextmanager
+def _one_message(placement: Placement | None) -> Iterator[None]:
+    """Under torchrun or srun, where each rank reports for itself."""
+    try:
+        yield
+    except UserError:
+        if placement is not None and placement.local_rank > 0:
+            time.sleep(ECHO_DELAY_SECONDS)  # If the node's first rank has met it too, the launcher ends us meanwhile.
+        raise
+    except RuntimeError as error:
+        from topk_train.parallel.job import is_lost_contact
+
+        if placement is None or not is_lost_contact(error):
+            raise
+        raise ConnectionError(
+            f"rank {placement.rank} has no contact with another rank, whose own log may say why. Checkpoints are "
+            f"intact: run again with resume=auto. ({str(error).splitlines()[0]})"
+        ) from error
+
+
+def _check(config: DictConfig, placement: Placement | None) -> None:
+    settings.check(config)
+    devices, nodes = config.trainer.devices, config.trainer.num_nodes
+    if settings.AUTO in (devices, nodes, config.trainer.timeout_minutes):
+        raise UserError("trainer.devices, trainer.num_nodes and trainer.timeout_minutes must be numbers; got 'auto'")
+    if config.output_dir in (None, ""):
+        raise UserError("output_dir must be a folder, or auto")
+    if placement is not None or nodes > 1:
+        check_placement(placement, devices, nodes)
+
+
+@contextmanager
+def _run_folder(config: DictConfig, placement: Placement | None) -> Iterator[Path]:
+    """Chosen and held by the first process of the job, since each would read another time from its clock."""
+    hydra, folder = HydraConfig.get(), Path()
+    with ExitStack() as stack:
+        if placement is None or placement.rank == 0:
+            trial_folder = hydra.runtime.output_dir if hydra.mode == RunMode.MULTIRUN else None
+            folder = choose_folder(config.output_dir, config.resume, trial_folder)
+            stack.enter_context(claim(folder))
+        if placement is not None:
+            from topk_train.parallel.job import text_of_first
+
+            folder = Path(text_of_first(str(folder), placement, config.trainer.timeout_minutes))
+        yield folder
+
+
+def _wait_for_first(placement: Placement | None) -> None:
+    """A launcher ends the job when one rank exits, and the first may still be closing its loggers or requeuing."""
+    if placement is not None:
+        from topk_train.parallel.job import text_of_first
+
+        with suppress(RuntimeError):
+            text_of_first("done", placement, GRACE_SECONDS / 60)
 
 
 def run(config: DictConfig) -> None:
-    if config.output_dir == "auto":
-        config.output_dir = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
-    import_lightning()
-    from topk_train.cli.fitting import train
-
-    result = train(config, HydraConfig.get().overrides.task)
-    if os.environ.get("RANK", "0") == "0":
-        print(summary(config, result.metrics))
+    overrides, placement = list(HydraConfig.get().overrides.task), find_placement()
+    with _one_message(placement):
+        settings.apply_per_loss(config, overrides)
+        _check(config, placement)
+        try:
+            with _run_folder(config, placement) as folder:
+                config.output_dir = str(folder)
+                if is_requeued() and config.resume is not None and any(folder.glob("checkpoints/step-*")):
+                    config.resume = "auto"  # The job has got past the checkpoint that it started from.
+                if placement is None and config.trainer.devices > 1:
+                    task = json.dumps({"config": settings.plain(config), "overrides": overrides})
+                    launch([sys.executable, "-m", "topk_train.cli.rank"], config.trainer.devices, task)
+                else:
+                    train_rank(config, overrides, is_first=placement is None or placement.rank == 0)
+        except Preempted as stop:
+            try:
+                pass_on(stop.signal_number)
+            finally:
+                _wait_for_first(placement)
+            raise

@@ -1,28 +1,102 @@
 """Joins the job that a launcher has started."""
 
+import itertools
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from topk_train.errors import UserError
+from topk_train.parallel.launcher import FOLDER_VARIABLE
+from topk_train.parallel.placement import LOOPBACK, Placement, check_placement, find_placement, meeting_point
 from topk_train.parallel.ranks import Ranks
+
+_stores: dict[Placement, dist.Store] = {}
+_meetings = itertools.count()  # A process may join several jobs in turn, and no two may share keys in the store.
+
+
+def _open_store(placement: Placement, timeout: timedelta) -> dist.Store:
+    if FOLDER_VARIABLE in os.environ:
+        return dist.FileStore(os.path.join(os.environ[FOLDER_VARIABLE], "store"), -1)
+    if placement.launcher == "torchrun":
+        return next(dist.rendezvous("env://", timeout=timeout))[0]
+    host, port = meeting_point(placement)
+    is_first = placement.rank == 0
+    # By itself, the store listens on every interface.
+    listener = socket.create_server((host, port)).detach() if is_first and host == LOOPBACK else None
+    return dist.TCPStore(host, port, placement.size, is_first, timeout, master_listen_fd=listener)
+
+
+def _meet(placement: Placement, timeout_minutes: float) -> dist.Store:
+    timeout, attempt = timedelta(minutes=timeout_minutes), os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    if placement not in _stores:
+        _stores[placement] = _open_store(placement, timeout)
+    store = _stores[placement]
+    store.set_timeout(timeout)
+    return dist.PrefixStore(f"topk_train/{attempt}/{next(_meetings)}", store)
+
+
+def text_of_first(text: str, placement: Placement | None, timeout_minutes: float) -> str:
+    """Rank 0's `text`. All ranks call this, and need not have joined the job."""
+    if placement is None or placement.size == 1:
+        return text
+    store = _meet(placement, timeout_minutes)
+    if placement.rank == 0:
+        store.set("text", os.fsencode(text))  # type: ignore[arg-type]
+    return os.fsdecode(store.get("text"))
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    """Whether a collective or a meeting has failed, which is how a rank learns of the death of another."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))
+
+
+def own_gpu(device: torch.device, placement: Placement | None, visible: int) -> torch.device:
+    if placement is None or placement.size == 1:
+        return torch.device("cuda", device.index or 0)
+    if placement.launcher == "srun" and visible == 1:  # `--gpus-per-task=1` shows each task its own GPU alone.
+        return torch.device("cuda", 0)
+    if device.index:
+        raise UserError(f"device={device} is one GPU; for several ranks, choose GPUs with CUDA_VISIBLE_DEVICES")
+    if placement.local_rank >= visible:
+        raise UserError(f"trainer.devices is more than this node's {visible} GPU(s); lower it, or set device=cpu")
+    return torch.device("cuda", placement.local_rank)
+
+
+def _keep_to_loopback() -> None:
+    """The backends listen on the interface of the host's name, where other machines could reach them."""
+    if names := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", names[0])
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", names[0])
 
 
 @contextmanager
-def join_job(device: torch.device, devices: int, nodes: int) -> Iterator[tuple[Ranks, torch.device]]:
-    """This process's place among `devices` × `nodes` ranks, from torchrun's variables, and its own device."""
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    if size != devices * nodes:
-        raise UserError(f"trainer.devices={devices} × trainer.num_nodes={nodes}, but the job has {size} processes")
+def join_job(
+    device: torch.device, devices: int, nodes: int, timeout_minutes: float = 30
+) -> Iterator[tuple[Ranks, torch.device]]:
+    """This process's place among `devices` × `nodes` ranks, and its own device. A process group that exists is used."""
+    placement, has_group = find_placement(), dist.is_available() and dist.is_initialized()
+    if placement is None and has_group:
+        placement = Placement("the caller", dist.get_rank(), dist.get_world_size(), dist.get_rank() % devices, None)
+    check_placement(placement, devices, nodes)
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if size > 1 else device
-        torch.cuda.set_device(device)
-    starts_group = size > 1 and not dist.is_initialized()
-    if starts_group:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield Ranks.world() if size > 1 else Ranks(), device
-    if starts_group:
-        dist.destroy_process_group()
+        torch.cuda.set_device(device := own_gpu(device, placement, torch.cuda.device_count()))
+    if placement is None or placement.size == 1 or has_group:
+        yield Ranks.world(), device
+        return
+    if placement.nodes == 1:
+        _keep_to_loopback()
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=_meet(placement, timeout_minutes),
+        rank=placement.rank,
+        world_size=placement.size,
+        timeout=timedelta(minutes=timeout_minutes),
+    )
+    yield Ranks.world(), device
+    # Not after an error: NCCL would wait here for ranks that are inside a collective.
+    dist.destroy_process_group()

@@ -15,18 +15,19 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from topk_train.atomic import publish_folder, sync
 from topk_train.errors import UserError
 from topk_train.parallel.ranks import Ranks
 from topk_train.training.module import TopKModule
+from topk_train.training.tensor_files import TensorFile, write_tensors
 
 FORMAT_VERSION = 1
 STATE_FILE, SHARED_FILE = "state.json", "shared.safetensors"
 VECTORS = "head.table.weight"  # Tensors whose names start so have one row per label.
 ROUTING = "routing/"
+STATE_KEYS = {"shards", "identity", "step", "seconds", "step_seconds", "history", "loss_scaler", "selection"}
 
 
 def checkpoint_name(step: int) -> str:
@@ -47,13 +48,7 @@ def _live_tensors(module: TopKModule) -> dict[str, Tensor]:
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> None:
-    # Shared memory, as of tied weights, is refused by safetensors.
-    unshared, seen = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        unshared[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in seen else tensor
-        seen.add(tensor.untyped_storage().data_ptr())
-    save_file(unshared, path)
+    write_tensors(tensors, path)
     shutil.copymode(path.with_name(STATE_FILE), path)  # safetensors writes for the owner alone.
     sync(path)
 
@@ -112,9 +107,10 @@ def _reading(folder: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (OSError, SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise UserError(
-            f"the checkpoint {folder} is damaged ({type(error).__name__}: {error}); resume from another with resume=PATH"
+            f"the checkpoint {folder} is damaged ({type(error).__name__}: {error}). Move it away, and resume=auto "
+            "continues from the one before it, or else from the start"
         ) from error
 
 
@@ -126,7 +122,15 @@ def read_state(folder: Path) -> dict[str, Any]:
                 f"{folder} has checkpoint format {state['format_version']}, and this topk_train reads up to "
                 f"{FORMAT_VERSION}; upgrade it"
             )
+        if missing := STATE_KEYS - state.keys():
+            raise ValueError(f"{STATE_FILE} lacks {', '.join(sorted(missing))}")
         return state
+
+
+def _fill(target: Tensor, saved: Tensor, name: str) -> None:
+    if target.shape != saved.shape:  # copy_ would broadcast.
+        raise ValueError(f"{name} has the shape {tuple(saved.shape)}, where this run has {tuple(target.shape)}")
+    target.copy_(saved)
 
 
 def _copy_label_rows(folder: Path, labels: range, targets: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -135,13 +139,13 @@ def _copy_label_rows(folder: Path, labels: range, targets: dict[str, Tensor]) ->
     for first, end in read_state(folder)["shards"]:
         low, high = max(first, labels.start), min(end, labels.stop)
         if low < high:
-            saved = load_file(_shard_file(folder, first, end))
+            saved = TensorFile(_shard_file(folder, first, end))
             for name, target in targets.items():
-                target[low - labels.start : high - labels.start] = saved[name][low - first : high - first]
+                rows = saved.read(name, range(low - first, high - first))
+                _fill(target[low - labels.start : high - labels.start], rows, name)
             if (first, end) == (labels.start, labels.stop):
-                routing = {
-                    name.removeprefix(ROUTING): saved[name].clone() for name in saved if name.startswith(ROUTING)
-                }
+                names = [name for name in saved.names if name.startswith(ROUTING)]
+                routing = {name.removeprefix(ROUTING): saved.read(name).clone() for name in names}
             copied += high - low
     if copied != len(labels):
         raise ValueError(f"it holds {copied} of {len(labels)} label vectors")
@@ -152,12 +156,13 @@ def _copy_label_rows(folder: Path, labels: range, targets: dict[str, Tensor]) ->
 def load_tensors(folder: Path, module: TopKModule) -> None:
     """Load weights, optimiser state and routing, whatever ranks and strategy saved them."""
     with _reading(folder):
-        shared = load_file(folder / SHARED_FILE)
+        file = TensorFile(folder / SHARED_FILE)
+        shared = {name: file.read(name) for name in file.names}
         module.optimizer.load_dense_tensors(shared)
         tensors = _live_tensors(module)
         for name, tensor in tensors.items():
             if not name.startswith(VECTORS):
-                tensor.copy_(shared[name])
+                _fill(tensor, shared[name], name)
         rows = {name: tensor for name, tensor in tensors.items() if name.startswith(VECTORS)}
         module.head.load_routing_state(_copy_label_rows(folder, module.head.labels, rows))
 

@@ -1,9 +1,21 @@
 """The loggers that `conf/logger` selects. Each is made on rank 0 alone."""
 
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import CSVLogger, Logger
+
+from topk_train.data.dataset import Dataset
+from topk_train.training.run import RunResult
+
+
+class Publisher(ABC):
+    """A logger that also wants the finished run. `finalize` will not do: Lightning calls it after every stage."""
+
+    @abstractmethod
+    def publish(self, result: RunResult, dataset: Dataset) -> None:
+        """Called once, when the run's folder is complete."""
 
 
 def csv_loggers(output_dir: Path, config: dict[str, Any], is_resumed: bool) -> list[Logger]:
@@ -11,7 +23,9 @@ def csv_loggers(output_dir: Path, config: dict[str, Any], is_resumed: bool) -> l
     return [CSVLogger(output_dir, name="", version="", flush_logs_every_n_steps=10**9)]
 
 
-def finish_loggers(loggers: list[Logger], metrics: dict[str, float], step: int) -> None:
+def finish_loggers(loggers: list[Logger], result: RunResult, dataset: Dataset) -> None:
     for logger in loggers:
-        logger.log_metrics(metrics, step)
+        logger.log_metrics(result.metrics, int(result.metrics["train/steps"]))
         logger.finalize("success")
+        if isinstance(logger, Publisher):
+            logger.publish(result, dataset)

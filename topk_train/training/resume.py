@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from topk_train.atomic import atomic_folder
 from topk_train.errors import UserError
+from topk_train.parallel.agreement import check_same, check_shared_folder
 from topk_train.training.callbacks.checkpoints import CheckpointCallback
 from topk_train.training.checkpoint import STATE_FILE, list_checkpoints, load_tensors, read_state
 from topk_train.training.module import TopKModule
@@ -23,7 +25,7 @@ def find_checkpoint(resume: str | None, output_dir: Path) -> Path | None:
         return own[-1] if own else None
     found = None
     if resume is not None:
-        path = Path(resume).expanduser()
+        path = Path(str(resume)).expanduser()
         options = (
             [path] if (path / STATE_FILE).is_file() else list_checkpoints(path) + list_checkpoints(path / "checkpoints")
         )
@@ -53,6 +55,21 @@ def check_identity(checkpoint: Path, identity: dict[str, Any]) -> None:
             f"cannot resume from {checkpoint}: {'; '.join(changes)}. Undo the change, or start a new run in another "
             "output_dir, with init_from=MODEL_DIR to keep what a finished run has learnt"
         )
+
+
+def check_ranks(module: TopKModule, keeper: CheckpointCallback, checkpoint: Path | None) -> None:
+    """Nodes are started one by one, and may have been given other files or options."""
+    check_shared_folder(keeper.folder.parent, module.ranks, module.device)
+    optimizer = module.optimizer
+    facts = {
+        "their data": keeper.identity.get("data"),
+        "their model, loss, seed or batch size": keeper.identity,
+        "their head or strategy": [type(module.head).__name__, module.is_sharded],
+        "their schedule": asdict(module.schedule),
+        "their optimiser": [optimizer.dense_lr, optimizer.max_norm, *map(asdict, optimizer.table_rules.values())],
+        "the checkpoint to resume": None if checkpoint is None else checkpoint.name,
+    }
+    check_same(facts, module.ranks, module.device)
 
 
 def restore(checkpoint: Path, module: TopKModule, keeper: CheckpointCallback, scaler: Any = None) -> None:

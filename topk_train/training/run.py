@@ -26,7 +26,7 @@ from topk_train.training.callbacks.sample import Sample, SampleCallback
 from topk_train.training.checkpoint import load_tensors, read_label_vectors
 from topk_train.training.datamodule import TopKDataModule
 from topk_train.training.module import TopKModule
-from topk_train.training.resume import restore
+from topk_train.training.resume import check_ranks, restore
 from topk_train.training.strategy import strategy_for
 
 log = logging.getLogger(__name__)
@@ -66,9 +66,8 @@ def _trainer(
         plugins.append(MixedPrecision("bf16-mixed", module.device.type))
     return pl.Trainer(
         accelerator=module.device.type,
-        devices=module.ranks.size // nodes,
-        num_nodes=nodes,
-        strategy=strategy_for(module.ranks, module.device),
+        devices=1,  # Of this process; the strategy knows the job.
+        strategy=strategy_for(module.ranks, module.device, nodes),
         plugins=plugins,
         callbacks=callbacks,
         logger=loggers or False,
@@ -97,6 +96,7 @@ def fit_and_test(
     resume_from: Path | None = None,
 ) -> RunResult:
     """Leaves the best checkpoint's weights in `module`. `callbacks` run before `keeper` judges their figures."""
+    check_ranks(module, keeper, resume_from)
     sampler = SampleCallback()
     for callback in callbacks:
         if isinstance(callback, RetrievalCallback):

@@ -3,10 +3,35 @@
 from typing import Any
 
 import torch
-from pytorch_lightning.plugins.environments import TorchElasticEnvironment
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 
 from topk_train.parallel.ranks import Ranks
+
+
+def _leave_signals_alone(trainer: Any) -> None:
+    """On SIGTERM, Lightning starts a collective inside the handler, which can hang, and then exits with code 0."""
+    trainer._signal_connector.register_signal_handlers = lambda: None
+
+
+class _JoinedJob(LightningEnvironment):
+    """Tells Lightning the ranks, so that it neither guesses them from the launcher's variables nor starts any."""
+
+    def __init__(self, ranks: Ranks, local_rank: int) -> None:
+        super().__init__()
+        self.ranks, self._local_rank = ranks, local_rank
+
+    def world_size(self) -> int:
+        return self.ranks.size
+
+    def global_rank(self) -> int:
+        return self.ranks.rank
+
+    def local_rank(self) -> int:
+        return self._local_rank
+
+    def teardown(self) -> None:
+        pass
 
 
 class SummingStrategy(DDPStrategy):
@@ -16,21 +41,22 @@ class SummingStrategy(DDPStrategy):
     reorders its sums after the first step, so that a resumed run would differ from an unbroken one.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(cluster_environment=TorchElasticEnvironment())
+    def __init__(self, ranks: Ranks, device: torch.device, nodes: int) -> None:
+        super().__init__(cluster_environment=_JoinedJob(ranks, ranks.rank % (ranks.size // nodes)))
         self._device = device
 
     @property
     def root_device(self) -> torch.device:
         return self._device
 
+    def _configure_launcher(self) -> None:
+        pass
+
     def setup_distributed(self) -> None:
         self.set_world_ranks()
 
-    def configure_ddp(self) -> None:
-        pass
-
     def setup(self, trainer: Any) -> None:
+        _leave_signals_alone(trainer)
         Strategy.setup(self, trainer)
 
     def teardown(self) -> None:
@@ -38,9 +64,13 @@ class SummingStrategy(DDPStrategy):
 
 
 class OneDeviceStrategy(SingleDeviceStrategy):
+    def setup(self, trainer: Any) -> None:
+        _leave_signals_alone(trainer)
+        super().setup(trainer)
+
     def teardown(self) -> None:
         pass  # As above.
 
 
-def strategy_for(ranks: Ranks, device: torch.device) -> Strategy:
-    return SummingStrategy(device) if ranks.size > 1 else OneDeviceStrategy(device)
+def strategy_for(ranks: Ranks, device: torch.device, nodes: int = 1) -> Strategy:
+    return SummingStrategy(ranks, device, nodes) if ranks.size > 1 else OneDeviceStrategy(device)

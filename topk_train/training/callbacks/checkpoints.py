@@ -1,10 +1,11 @@
 """Decides when to save, which checkpoint is the best, and when to stop."""
 
 import logging
+import shlex
 import shutil
 import signal
-import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,13 @@ import pytorch_lightning as pl
 import torch
 
 from topk_train.errors import UserError
+from topk_train.parallel.signals import Preempted, catch_stop_signals
 from topk_train.training.checkpoint import checkpoint_name, list_checkpoints, save_checkpoint
 from topk_train.training.module import TopKModule
 
 log = logging.getLogger(__name__)
 
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 LOWER_IS_BETTER = ("error", "regret", "risk", "latency_ms")
-
-
-class Preempted(SystemExit):
-    """A signal stopped the run after a checkpoint was saved. The exit code is the shell's for that signal."""
-
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(128 + signal_number)
-        self.signal_number = signal_number
 
 
 class CheckpointCallback(pl.Callback):
@@ -50,7 +43,7 @@ class CheckpointCallback(pl.Callback):
         self.best_value: float | None = None
         self.misses = 0
         self.signal_number = 0
-        self._handlers: dict[int, Any] = {}
+        self._release_signals: Callable[[], None] = lambda: None
 
     @property
     def best(self) -> Path:
@@ -88,13 +81,15 @@ class CheckpointCallback(pl.Callback):
                 logger.save()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        # Not earlier: Lightning installs its own handler, which can hang in a collective, just before this hook.
-        self._saved_at = time.monotonic()
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note_signal) for number in STOP_SIGNALS}
+        # Before this hook and after training there is nothing to save, so a signal may simply end the process.
+        def note(number: int) -> None:
+            # A second Ctrl-C does not wait. One of several ranks hears each twice, and leaves that to its launcher.
+            if number == self.signal_number == signal.SIGINT and pl_module.ranks.size == 1:
+                raise KeyboardInterrupt
+            self.signal_number = number
 
-    def _note_signal(self, number: int, _frame: Any) -> None:
-        self.signal_number = number
+        self._saved_at = time.monotonic()
+        self._release_signals = catch_stop_signals(note)
 
     def _agree(self, module: TopKModule, is_due: bool) -> tuple[int, bool]:
         """The signal that any rank has received, and whether any wants to save."""
@@ -104,7 +99,8 @@ class CheckpointCallback(pl.Callback):
         return number, bool(due)
 
     def _stop(self, module: TopKModule, number: int) -> None:
-        log.info("%s: saved step %d. Continue with resume=auto.", signal.Signals(number).name, module.step)
+        name, folder = signal.Signals(number).name, shlex.quote(f"output_dir={self.folder.parent}")
+        log.info("%s: saved step %d. To continue, run again with %s resume=auto", name, module.step, folder)
         raise Preempted(number)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -142,8 +138,9 @@ class CheckpointCallback(pl.Callback):
         trainer.should_stop = self.has_stalled or pl_module.step >= pl_module.schedule.total_steps
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        while self._handlers:
-            signal.signal(*self._handlers.popitem())
+        self._release_signals()
+        if number := self._agree(pl_module, False)[0]:  # It came after the last checkpoint.
+            self._stop(pl_module, number)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.on_train_end(trainer, pl_module)
+        self._release_signals()
