@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -79,12 +80,17 @@ def _check_number(key: str, value: Any) -> None:
         raise UserError(f"{key} must be {what} {bounds}; got {value!r}")
 
 
+@cache
+def _known_keys() -> set[str]:
+    root = OmegaConf.load(CONF / "config.yaml")
+    known = {key for key, _ in flatten(OmegaConf.to_container(root))}
+    return known | {key for key, _ in flatten({"optim": OmegaConf.load(CONF / "optim" / "default.yaml")})}
+
+
 def check(config: DictConfig, *, resolved: bool = False) -> None:
     """Refuse unknown keys and impossible values; before data is loaded, and again once `resolved`."""
     config.trainer.precision = SHORT_PRECISIONS.get(str(config.trainer.precision), config.trainer.precision)
-    root = OmegaConf.load(CONF / "config.yaml")
-    known = {key for key, _ in flatten(OmegaConf.to_container(root))}
-    known |= {key for key, _ in flatten({"optim": OmegaConf.load(CONF / "optim" / "default.yaml")})}
+    known = _known_keys()
     for key, value in flatten(plain(config)):
         if key.split(".")[0] in ("trainer", "checkpoint", "optim") and key not in known:
             raise UserError(f"there is no option {key}; `--help` lists the options")

@@ -67,7 +67,7 @@ def own_gpu(device: torch.device, placement: Placement | None, visible: int) -> 
     return torch.device("cuda", placement.local_rank)
 
 
-def _keep_to_loopback() -> None:
+def keep_to_loopback() -> None:
     """The backends listen on the interface of the host's name, where other machines could reach them."""
     if names := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", names[0])
@@ -89,7 +89,7 @@ def join_job(
         yield Ranks.world(), device
         return
     if placement.nodes == 1:
-        _keep_to_loopback()
+        keep_to_loopback()
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
         store=_meet(placement, timeout_minutes),

@@ -134,7 +134,7 @@ def _fill(target: Tensor, saved: Tensor, name: str) -> None:
 
 
 def _copy_label_rows(folder: Path, labels: range, targets: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Fill `targets` with the rows of `labels`, through memory maps. Returns their routing, if it was saved for them."""
+    """Fill `targets` with the rows of `labels`, through memory maps. Returns any routing saved for just them."""
     routing, copied = {}, 0
     for first, end in read_state(folder)["shards"]:
         low, high = max(first, labels.start), min(end, labels.stop)

@@ -52,6 +52,9 @@ class SummingStrategy(DDPStrategy):
     def _configure_launcher(self) -> None:
         pass
 
+    def _setup_model(self, model: Any) -> Any:
+        return model
+
     def setup_distributed(self) -> None:
         self.set_world_ranks()
 
