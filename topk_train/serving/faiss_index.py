@@ -1,8 +1,17 @@
 """The only module that touches FAISS: 4-bit product codes in inverted lists, which propose candidates.
 
 The codes rank labels roughly, and hold no copy of the vectors. `LabelIndex` scores the candidates exactly.
+
+Trained label vectors differ in length, and product codes clip the long ones, which win most often. So the codes hold
+directions. Let τ·‖h‖ be the score that a query h needs for its top k. A label w reaches it just when
+
+    (w/‖w‖)·h − (τ/‖w‖)·‖h‖ ≥ 0,
+
+which is again an inner product, with one more coordinate: the label's handicap τ/‖w‖. The lists then group labels by
+length as well as by direction, and a query seldom probes the short ones.
 """
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,27 +21,50 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 CODES_FILE, PROJECTION_FILE = "index.faiss", "index.safetensors"
-ADD_CHUNK_FLOATS = 2**23
+ADD_CHUNK_FLOATS = 2**22
 MAX_LISTS = 2048
-DIMS_PER_CODE = 2
 TRAINING_LABELS_PER_LIST = 40
+UNIFORM_SHARE = 0.05  # Of the training sample. The rest is drawn by squared length, since labels never seen are tiny.
+HARD_QUERY_PERCENTILE = 10  # τ suits the queries whose top k is low, because they lose labels first.
+CODE_BITS, SCAN_BLOCK = 4, 64
 
 
-def _projections(sample: np.ndarray, queries: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Matrices for labels and for queries that keep inner products, and make quantisation errors matter least.
+def _dims_per_code(dim: int) -> int:
+    return 2
+
+
+def _training_sample(vectors: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+    shares = np.vecdot(vectors, vectors).astype(np.float64)
+    shares += UNIFORM_SHARE * shares.mean() or 1
+    return vectors[np.sort(rng.choice(len(vectors), size, p=shares / shares.sum()))]
+
+
+def _projections(
+    queries: np.ndarray, width: int, spare: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """(dim, width) matrices for labels and for queries that keep inner products; the last `spare` columns are 0.
 
     An error e in a label's vector moves its score by e·h, so distances are taken in the metric of the queries' second
     moment. A random rotation then gives every code an equal share of the variance.
     """
-    dim = sample.shape[1]
-    moment = queries.T.astype(np.float64) @ queries / len(queries)
+    dim = queries.shape[1]
+    moment = queries.T.astype(np.float64) @ queries
     shrinkage = dim / (dim + len(queries))  # Few queries say little about the directions of later ones.
     moment = (1 - shrinkage) * moment / (np.trace(moment) / dim or 1) + shrinkage * np.eye(dim)
     variances, axes = np.linalg.eigh(moment)
-    width = -(-dim // (2 * DIMS_PER_CODE)) * 2 * DIMS_PER_CODE
-    rotation = np.linalg.qr(rng.standard_normal((width, width)))[0][:dim]
+    rotation = np.pad(np.linalg.qr(rng.standard_normal((width - spare, dim)))[0].T, ((0, 0), (0, spare)))
     for_labels, for_queries = axes * np.sqrt(variances) @ rotation, axes / np.sqrt(variances) @ rotation
-    return for_labels.astype(np.float32), np.ascontiguousarray(for_queries.T, np.float32)
+    return for_labels.astype(np.float32), for_queries.astype(np.float32)
+
+
+def _directions(projected: np.ndarray, needed: float) -> np.ndarray:
+    """Unit vectors that end in their handicap, which is scaled so that k-means weighs it as it weighs on a score."""
+    lengths = np.sqrt(np.vecdot(projected, projected)).clip(
+        min=needed
+    )  # A shorter label cannot reach the score anyway.
+    projected[:, -1] = -needed * math.sqrt(projected.shape[1])
+    projected /= lengths[:, None]
+    return projected
 
 
 @dataclass
@@ -41,29 +73,39 @@ class CodeIndex:
     projection: np.ndarray  # (width, dim): takes a query into the space of the codes
 
     @classmethod
-    def build(cls, vectors: np.ndarray, queries: np.ndarray) -> Self:
-        rng = np.random.default_rng(0)
-        lists = min(MAX_LISTS, max(1, round(len(vectors) ** 0.5 / 2)))
-        picks = rng.choice(len(vectors), min(len(vectors), max(4096, lists * TRAINING_LABELS_PER_LIST)), replace=False)
-        sample = vectors[np.sort(picks)]
+    def build(cls, vectors: np.ndarray, queries: np.ndarray, last_scores: np.ndarray) -> Self:
+        """`last_scores` are the exact k-th best scores of the first of the `queries`."""
+        rng, dim = np.random.default_rng(0), vectors.shape[1]
+        code_dims = _dims_per_code(dim)
+        code_count = 2 * math.ceil((dim / code_dims + 1) / 2)  # Two to a byte; the last holds the handicap.
+        width, lists = code_count * code_dims, min(MAX_LISTS, round(len(vectors) ** 0.5 / 2))
+        for_labels, for_queries = _projections(queries, width, code_dims, rng)
+        sample = _training_sample(vectors, max(2048, lists * TRAINING_LABELS_PER_LIST), rng)
         centre = sample.mean(axis=0)  # Subtracting it shifts all of a query's scores alike.
-        for_labels, for_queries = _projections(sample - centre, queries, rng)
+        sample = (sample - centre) @ for_labels
 
-        width = for_labels.shape[1]
+        scored = queries[: len(last_scores)]
+        query_lengths = np.linalg.norm(scored @ for_queries, axis=1)
+        ratios = (last_scores - scored @ centre)[query_lengths > 0] / query_lengths[query_lengths > 0]
+        least = 0.01 * float(np.linalg.norm(sample, axis=1).mean()) or 1.0
+        needed = max(least, float(np.percentile(ratios, HARD_QUERY_PERCENTILE)) if len(ratios) else 0)
+
         centroids = faiss.IndexFlat(width, faiss.METRIC_L2)
-        codes = faiss.IndexIVFPQFastScan(centroids, width, lists, width // DIMS_PER_CODE, 4, faiss.METRIC_INNER_PRODUCT)
+        codes = faiss.IndexIVFPQFastScan(
+            centroids, width, lists, code_count, CODE_BITS, faiss.METRIC_INNER_PRODUCT, SCAN_BLOCK
+        )
         codes.by_residual = True
         codes.cp.spherical = False
-        codes.cp.niter = codes.pq.cp.niter = 6
+        codes.cp.niter = codes.pq.cp.niter = 8
         codes.cp.min_points_per_centroid = codes.pq.cp.min_points_per_centroid = 1
         codes.pq.cp.max_points_per_centroid = 64
-        codes.train((sample - centre) @ for_labels)
+        codes.train(_directions(sample, needed))
         step = max(1, ADD_CHUNK_FLOATS // width)
         for start in range(0, len(vectors), step):
-            codes.add((vectors[start : start + step] - centre) @ for_labels)
+            codes.add(_directions((vectors[start : start + step] - centre) @ for_labels, needed))
         # A label joins its nearest list, but a query probes the lists with the best scores.
         centroids.metric_type = faiss.METRIC_INNER_PRODUCT
-        return cls(codes, for_queries)
+        return cls(codes, np.ascontiguousarray(for_queries.T))
 
     @property
     def lists(self) -> int:
@@ -76,10 +118,24 @@ class CodeIndex:
     def set_probes(self, probes: int) -> None:
         self.codes.nprobe = probes
 
+    def _project(self, query: np.ndarray) -> np.ndarray:
+        projected = np.vecdot(self.projection, query)  # Not a matrix product, which would wake a pool of threads.
+        projected[-1] = math.sqrt(projected.dot(projected) / len(projected))
+        return projected[None]
+
     def propose(self, query: np.ndarray, count: int) -> np.ndarray:
         """At most `count` distinct label ids for one query, the most promising first."""
-        ids = self.codes.search(np.vecdot(self.projection, query)[None], count)[1][0]
+        ids = self.codes.search(self._project(query), count)[1][0]
         return ids if ids[-1] >= 0 else ids[ids >= 0]
+
+    def probing(self, queries: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The probes that each query needs to meet each of its `ids`; and the mean labels met by 1, 2, … probes."""
+        stored, list_of = self.codes.invlists, np.empty(self.codes.ntotal, np.int16)
+        sizes = np.array([stored.list_size(number) for number in range(self.lists)])
+        for number in np.flatnonzero(sizes).tolist():
+            list_of[faiss.rev_swig_ptr(stored.get_ids(number), int(sizes[number]))] = number
+        order = self.codes.quantizer.search(np.concatenate(list(map(self._project, queries))), self.lists)[1]
+        return 1 + np.take_along_axis(order.argsort(axis=1), list_of[ids], axis=1), sizes[order].mean(axis=0).cumsum()
 
     def save(self, folder: Path) -> None:
         faiss.write_index(self.codes, str(folder / CODES_FILE))

@@ -172,9 +172,10 @@ def _median_latency_ms(index: LabelIndex, queries: np.ndarray) -> float:
 def _tuned_index(vectors: np.ndarray, queries: np.ndarray, k: int, recall_target: float) -> LabelIndex:
     from topk_train.serving.faiss_index import CodeIndex
 
-    codes = CodeIndex.build(vectors, queries)
-    queries = queries[np.random.default_rng(0).permutation(len(queries))[:MAX_TUNING_QUERIES]]
+    shuffled = queries[np.random.default_rng(0).permutation(len(queries))]
+    queries = shuffled[:MAX_TUNING_QUERIES]
     scores, ids = LabelIndex(vectors, k).streamed_topk(queries, k + 1)
+    codes = CodeIndex.build(vectors, shuffled, scores[:, k - 1])
     # A label that ties with the first one left out has no claim to its place.
     wanted = np.where(scores[:, :k] > scores[:, k:], ids[:, :k], -1)
     effort = tune(codes, len(vectors), queries, wanted, recall_target)

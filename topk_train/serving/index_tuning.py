@@ -11,10 +11,11 @@ import numpy as np
 if TYPE_CHECKING:
     from topk_train.serving.faiss_index import CodeIndex
 
-MIN_CANDIDATES = 32
+MIN_CANDIDATES, CANDIDATE_STEP = 32, 1.2
 CONFIDENCE = 1.645  # One-sided 95%: the target should also hold on queries that the tuning never saw.
+MISSES_LEFT_TO_PROBING = (0.65, 0.45, 0.25, 0.0)  # Shares of the allowed misses to try; the codes get the rest.
 # In units of one byte of codes scanned.
-COST_PER_CANDIDATE, COST_PER_CANDIDATE_DIM, COST_PER_PROBE = 4000, 12, 4000
+COST_PER_CANDIDATE, COST_PER_CANDIDATE_DIM, COST_PER_PROBE = 5000, 40, 4000
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,12 @@ class Effort:
     candidates: int
 
 
-def _ladder(first: int, last: int, ratio: float) -> list[int]:
-    steps = [min(first, last)]
-    while steps[-1] < last:
-        steps.append(min(last, max(steps[-1] + 1, round(steps[-1] * ratio))))
-    return steps
+def _candidate_counts(k: int, labels: int) -> list[int]:
+    most = min(labels, max(1024, 16 * k))
+    counts = [min(most, max(MIN_CANDIDATES, 2 * k))]
+    while counts[-1] < most:
+        counts.append(min(most, round(counts[-1] * CANDIDATE_STEP)))
+    return counts
 
 
 def _places(codes: "CodeIndex", queries: np.ndarray, wanted: np.ndarray, count: int) -> np.ndarray:
@@ -39,28 +41,33 @@ def _places(codes: "CodeIndex", queries: np.ndarray, wanted: np.ndarray, count: 
     return places
 
 
+def _surely_reaches(found: np.ndarray, target: float) -> bool:
+    recalls = found.mean(axis=1)
+    return bool(recalls.mean() - CONFIDENCE * recalls.std() / len(recalls) ** 0.5 >= target)
+
+
 def tune(codes: "CodeIndex", labels: int, queries: np.ndarray, wanted: np.ndarray, target: float) -> Effort:
-    """The cheapest effort whose candidates hold `target` of the (queries, k) `wanted` ids, or else the greatest."""
-    k, dim = wanted.shape[1], queries.shape[1]
-    counts = _ladder(max(MIN_CANDIDATES, 2 * k), min(labels, max(1024, 16 * k)), 1.25)
+    """The cheapest effort whose candidates hold `target` of the (queries, k) `wanted` ids, or else the greatest.
+
+    A wanted id of -1 counts as found.
+    """
+    counts = _candidate_counts(wanted.shape[1], labels)
+    probes_needed, labels_met = codes.probing(queries, wanted)
+    probes_needed[wanted < 0] = 1
 
     def cost(effort: Effort) -> float:
-        scanning = effort.probes * (COST_PER_PROBE + labels / codes.lists * codes.code_bytes)
-        return scanning + effort.candidates * (COST_PER_CANDIDATE + COST_PER_CANDIDATE_DIM * dim)
+        scanning = effort.probes * COST_PER_PROBE + labels_met[effort.probes - 1] * codes.code_bytes
+        return scanning + effort.candidates * (COST_PER_CANDIDATE + COST_PER_CANDIDATE_DIM * queries.shape[1])
 
     best = Effort(codes.lists, counts[-1])
-    for probes in _ladder(max(1, codes.lists // 64), codes.lists, 1.6):
+    coverages = 1 - (1 - target) * np.array(MISSES_LEFT_TO_PROBING)
+    fewest_probes = max(1, codes.lists // 256)  # Nearly free, and a hedge when there are few queries to tune on.
+    for probes in np.unique(np.quantile(probes_needed, coverages, method="higher").clip(fewest_probes)).tolist():
         affordable = [count for count in counts if cost(Effort(probes, count)) < cost(best)]
-        if not affordable:
-            break
-        codes.set_probes(probes)
-        # A few queries are enough to dismiss a hopeless setting.
-        if (_places(codes, queries[:64], wanted[:64], affordable[-1]) < affordable[-1]).mean() < target - 0.04:
-            continue
-        places = _places(codes, queries, wanted, affordable[-1])
-        for count in affordable:
-            recalls = (places < count).mean(axis=1)
-            if recalls.mean() - CONFIDENCE * recalls.std() / len(recalls) ** 0.5 >= target:
-                best = Effort(probes, count)
-                break
+        if affordable and _surely_reaches(probes_needed <= probes, target):
+            codes.set_probes(probes)
+            places = _places(codes, queries, wanted, affordable[-1])
+            best = next(
+                (Effort(probes, count) for count in affordable if _surely_reaches(places < count, target)), best
+            )
     return best
