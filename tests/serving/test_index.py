@@ -43,6 +43,22 @@ def test_answers_do_not_depend_on_the_batch_or_on_a_smaller_k(trained, exact):
         assert (alone[0] == scores[row, :4]).all() and (alone[1] == ids[row, :4]).all()
 
 
+def test_a_larger_k_searches_further(trained):
+    vectors, queries, index = trained
+    assert index.probes < index.codes.lists / 2
+    found, expected = index.search(queries, 100)[1], plain_topk(vectors, queries, 100)[1]
+    assert (found[:, :, None] == expected[:, None]).any(axis=2).mean() >= 0.99
+
+
+def test_labels_that_training_never_saw_are_seldom_scanned():
+    rng = np.random.default_rng(0)
+    vectors, queries = rng.standard_normal((8000, 16), np.float32), rng.standard_normal((200, 16), np.float32)
+    vectors[rng.random(8000) < 0.9] *= 1e-3
+    index = build_index(vectors, queries, 5)
+    labels_met = index.codes.probing(queries, np.zeros((200, 1), int))[1]
+    assert index.recall >= 0.99 and labels_met[index.probes - 1] < 2000
+
+
 def test_a_saved_index_answers_alike(trained, tmp_path):
     vectors, queries, index = trained
     loaded = LabelIndex.load(tmp_path, index.save(tmp_path), vectors)
@@ -106,8 +122,7 @@ def test_recall_is_measured_when_norms_vary_widely(caplog):
     index = build_index(vectors, queries, 100, kind="ivfpq")
     found, expected = index.search(queries, 100)[1], plain_topk(vectors, queries, 100)[1]
     assert index.recall == pytest.approx((found[:, :, None] == expected[:, None]).any(axis=2).mean())
-    assert index.recall > 0.95 and f"recall@100 {index.recall:.4f}" in caplog.text
-    assert ("under its target" in caplog.text) == (index.recall < 0.99)
+    assert index.recall >= 0.99 and f"recall@100 {index.recall:.4f}" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["auto", "ivfpq"])

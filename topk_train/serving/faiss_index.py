@@ -123,9 +123,10 @@ class CodeIndex:
         projected[-1] = math.sqrt(projected.dot(projected) / len(projected))
         return projected[None]
 
-    def propose(self, query: np.ndarray, count: int) -> np.ndarray:
-        """At most `count` distinct label ids for one query, the most promising first."""
-        ids = self.codes.search(self._project(query), count)[1][0]
+    def propose(self, query: np.ndarray, count: int, probes: int | None = None) -> np.ndarray:
+        """At most `count` distinct label ids for one query, the most promising first. `probes` overrides the set ones."""
+        wider = None if probes is None else faiss.SearchParametersIVF(nprobe=min(probes, self.lists))
+        ids = self.codes.search(self._project(query), count, params=wider)[1][0]
         return ids if ids[-1] >= 0 else ids[ids >= 0]
 
     def probing(self, queries: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """Top-k search over the label vectors: exact, or through FAISS candidates that are then scored exactly."""
 
 import logging
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ def checked_queries(hidden: Any, dim: int) -> np.ndarray:
     if queries.ndim != 2 or queries.shape[1] != dim:
         raise UserError(f"the label vectors have size {dim}, so queries must be (rows, {dim}), got {queries.shape}")
     in_range = np.abs(queries) < LARGEST_QUERY_VALUE  # False for NaN too.
-    if not in_range.all():
+    if np.count_nonzero(in_range) < in_range.size:
         raise UserError(f"row {in_range.all(axis=1).argmin()}: it encodes to NaN or a huge number; check its values")
     return queries
 
@@ -86,11 +87,17 @@ class LabelIndex:
 
         `at_least` asks for more columns, from the candidates that a search for k has found anyway.
         """
-        queries = checked_queries(hidden, self.vectors.shape[1])
         if k < 1:
             raise UserError(f"k must be 1 or more, got {k}")
+        return self.search_checked(checked_queries(hidden, self.vectors.shape[1]), k, at_least=at_least, exact=exact)
+
+    def search_checked(
+        self, queries: np.ndarray, k: int, *, at_least: int, exact: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`search`, for what `checked_queries` has returned."""
         width = min(max(k, at_least), len(self.vectors))
         count = max(self.candidates * max(k, self.k) // self.k, width)
+        probes = math.ceil(self.probes * math.sqrt(k / self.k)) if k > self.k else None
         codes_save_work = count <= max(len(self.vectors) // 4, self.candidates)
         codes = self.codes if codes_save_work and not exact else None
         scores, ids = np.empty((len(queries), width), np.float32), np.empty((len(queries), width), np.int64)
@@ -98,7 +105,7 @@ class LabelIndex:
         for row, query in enumerate(queries):
             if codes is not None:
                 # A zero query ties all labels, and the codes would pick among them at random.
-                proposed = codes.propose(query, count) if query.any() else np.arange(width)
+                proposed = codes.propose(query, count, probes) if np.count_nonzero(query) else np.arange(width)
                 if len(proposed) >= width:
                     scores[row], ids[row] = self.rank(query, proposed, width)
                     continue
@@ -200,7 +207,7 @@ def build_index(
     vectors = np.ascontiguousarray(label_vectors, np.float32)
     queries = checked_queries(queries, vectors.shape[1])
     index = LabelIndex(vectors, k)
-    fewest_labels = max(MIN_LABELS_FOR_AUTO if kind == "auto" else MIN_LABELS_FOR_CODES, 4 * k)
+    fewest_labels = max(MIN_LABELS_FOR_AUTO if kind == "auto" else MIN_LABELS_FOR_CODES, 4 * k, 4 * vectors.shape[1])
     if kind != "exact" and (len(vectors) < fewest_labels or len(queries) == 0):
         reason = f"{len(vectors):,} labels are too few for" if len(queries) else "there are no validation rows to tune"
         log.info("Search will be exact: %s a compressed index.", reason)

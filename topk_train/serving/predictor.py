@@ -15,6 +15,7 @@ from topk_train.errors import UserError
 from topk_train.models.inputs import to_inputs
 from topk_train.serving.index import checked_queries
 from topk_train.serving.saved_model import SavedModel, load_model
+from topk_train.serving.single_row import single_row_inputs
 
 log = logging.getLogger(__name__)
 
@@ -110,9 +111,12 @@ class Predictor:
 
     def encode(self, inputs: Any) -> np.ndarray:
         """The (rows, dim) vectors whose inner products with the label vectors are the scores."""
-        if isinstance(inputs, str | bytes | dict) or not hasattr(inputs, "__len__"):
+        if isinstance(inputs, (str, bytes, dict)) or not hasattr(inputs, "__len__"):
             raise UserError(f"inputs must be a list with one input per row, got {type(inputs).__name__}; try [input]")
         model = self.model
+        is_lone_row = type(inputs) is list and len(inputs) == 1 and model.device.type == "cpu"
+        if is_lone_row and (tensors := single_row_inputs(model.featurizer, inputs[0])):
+            return checked_queries(model.encoder(tensors).numpy(force=True), model.encoder.dim)
         hidden = np.empty((len(inputs), model.encoder.dim), np.float32)
         if len(inputs) == 0:
             return hidden
@@ -159,7 +163,7 @@ class Predictor:
         trained_k = self.model.k
         if k is None:
             return trained_k
-        if isinstance(k, bool) or not isinstance(k, Integral) or k < 1:
+        if isinstance(k, bool) or not isinstance(k, (int, Integral)) or k < 1:
             raise UserError(f"k must be a whole number, 1 or more, got {k!r}")
         if k != trained_k and not self._noted_other_k:
             self._noted_other_k = True
@@ -182,7 +186,7 @@ class Predictor:
         for start in range(0, len(hidden), ROWS_PER_PASS):
             rows = hidden[start : start + ROWS_PER_PASS]
             if needs_search:
-                top_scores, top_ids = index.search(rows, wanted, at_least=depth, exact=query.exact)
+                top_scores, top_ids = index.search_checked(rows, wanted, at_least=depth, exact=query.exact)
             for row in range(len(rows)):
                 if query.allowed is not None:
                     scores, ids = index.rank(rows[row], query.allowed, k)
