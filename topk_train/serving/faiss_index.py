@@ -124,7 +124,7 @@ class CodeIndex:
         return projected[None]
 
     def propose(self, query: np.ndarray, count: int, probes: int | None = None) -> np.ndarray:
-        """At most `count` distinct label ids for one query, the most promising first. `probes` overrides the set ones."""
+        """At most `count` distinct label ids for one query, the most promising first. `probes` is for this call."""
         wider = None if probes is None else faiss.SearchParametersIVF(nprobe=min(probes, self.lists))
         ids = self.codes.search(self._project(query), count, params=wider)[1][0]
         return ids if ids[-1] >= 0 else ids[ids >= 0]

@@ -1,0 +1,127 @@
+"""Times one query at a time through `Predictor`: by the index, by exact search, and beside PECOS.
+
+    python scripts/bench_predict.py RUN/model QUERIES [--pecos-train TRAIN [--pecos-model DIR]]
+
+All run on one thread, and take turns in rounds after a warm-up, so that they meet the same load on the machine.
+Our time runs from a raw input to named labels. PECOS (XR-Linear, default settings) is trained on the model's own
+features and is handed them ready-made. It is timed as it loads by default, and in its faster predict-only mode.
+Recall is the index's against exact search, on QUERIES, which should be rows that the run never saw.
+"""
+
+import os
+
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Read when the libraries load.
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from topk_train import Predictor
+from topk_train.data.assembly import gather
+from topk_train.data.ragged import Ragged
+from topk_train.data.reading import ReadOptions, read_chunks
+from topk_train.serving.index import search_recall
+
+Contender = Callable[[range], list[float]]  # The seconds that each of these queries takes.
+ROUNDS = 10
+EXACT_QUERIES_PER_ROUND = 5
+
+
+def ours(predictor: Predictor, queries: list[Any], k: int, exact: bool) -> Contender:
+    def run(rows: range) -> list[float]:
+        seconds = []
+        for row in rows[:EXACT_QUERIES_PER_ROUND] if exact else rows:
+            start = time.perf_counter()
+            predictor.predict([queries[row]], k, exact=exact)
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+    return run
+
+
+def save_matrix(path: Path, rows: Ragged, width: int) -> None:
+    values = np.ones(len(rows.ids), np.float32) if rows.values is None else rows.values
+    matrix = scipy.sparse.csr_matrix((values, rows.ids, rows.offsets), (len(rows), width))
+    scipy.sparse.save_npz(path, matrix.sorted_indices(), compressed=False)
+
+
+@contextmanager
+def pecos(
+    predictor: Predictor, queries: list[Any], k: int, train: str, model_dir: Path | None
+) -> Iterator[dict[str, Contender]]:
+    from peers import peer_python
+
+    featurizer: Any = predictor.model.featurizer
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        model_dir = model_dir or folder / "model"
+        save_matrix(folder / "queries.npz", featurizer.transform(queries).bags, featurizer.num_features)
+        if not model_dir.exists():
+            rows = gather((Path(train), chunk) for chunk in read_chunks(train, ReadOptions().for_model(featurizer)))
+            labels = rows.labels.rows
+            save_matrix(folder / "X.npz", featurizer.transform(rows.inputs).bags, featurizer.num_features)
+            save_matrix(folder / "Y.npz", labels, max(predictor.num_labels, labels.ids.max() + 1))
+        command = [peer_python(), Path(__file__).with_name("bench_predict_pecos.py"), folder, model_dir, str(k)]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+            def ask(predict_only: bool, rows: range) -> list[float]:
+                assert peer.stdin and peer.stdout
+                print(json.dumps([predict_only, list(rows)]), file=peer.stdin, flush=True)
+                return json.loads(peer.stdout.readline() or "null") or sys.exit(
+                    "PECOS has failed; see its message above"
+                )
+
+            yield {"PECOS": lambda rows: ask(False, rows), "PECOS, predict-only": lambda rows: ask(True, rows)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model_dir")
+    parser.add_argument("queries", help="a file in any format that `predict` reads")
+    parser.add_argument("--rows", type=int, default=2000)
+    parser.add_argument("--k", type=int, default=5)
+    parser.add_argument("--pecos-train", help="the model's training file, of text or sparse features")
+    parser.add_argument("--pecos-model", type=Path, help="keep PECOS's model in this folder, for the next run")
+    arguments = parser.parse_args()
+
+    predictor, k = Predictor.load(arguments.model_dir), arguments.k
+    index, options = predictor.model.index, ReadOptions().for_model(predictor.model.featurizer)
+    chunks = read_chunks(arguments.queries, options, need_labels=False)
+    queries = list(islice((raw for chunk in chunks for raw in chunk.inputs), arguments.rows))
+    hidden = predictor.encode(queries)
+    recall = search_recall(index.search(hidden, k)[0], index.search(hidden, k, exact=True)[0])
+
+    contenders = {"index": ours(predictor, queries, k, False), "exact search": ours(predictor, queries, k, True)}
+    seconds = defaultdict(list)
+    with ExitStack() as stack:
+        if arguments.pecos_train:
+            contenders |= stack.enter_context(
+                pecos(predictor, queries, k, arguments.pecos_train, arguments.pecos_model)
+            )
+        for run in contenders.values():
+            run(range(min(len(queries), 100)))
+        for turn in range(min(ROUNDS, len(queries))):
+            for name, run in contenders.items():
+                seconds[name] += run(range(turn, len(queries), ROUNDS))
+
+    print(f"{index.description}\nrecall@{k} on {len(queries):,} queries: {recall:.4f}\n")
+    print("| one query | median ms | p99 ms | median ÷ the index's |\n|---|---|---|---|")
+    for name, times in seconds.items():
+        median, p99 = np.percentile(times, [50, 99])
+        print(f"| {name} | {1000 * median:.3f} | {1000 * p99:.3f} | {median / np.median(seconds['index']):.2f} |")
+
+
+if __name__ == "__main__":
+    main()
