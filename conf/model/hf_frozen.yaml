@@ -9,4 +9,4 @@ word_weight: 1.0 # 0 leaves the bag of words out.
 adapt: true # Learn a correction to the frozen vectors.
 hidden: 0 # Hidden units of the correction; 0 makes it linear.
 dropout: 0.1
-scale: 1.0 # Multiplies the scores.
+scale: 3.0 # Multiplies the scores.

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.runs import run
+from topk_train import Predictor
 from topk_train.data.dataset import Dataset, Split
 from topk_train.data.featurizer import load_featurizer, save_featurizer
 from topk_train.data.featurizers import hf_network
@@ -106,6 +108,36 @@ def test_the_saved_parts_need_no_source_and_write_no_cache(kind, family, bert, d
     assert not data_root().exists()
 
 
+@BOTH
+def test_a_trained_featurizer_replaces_the_features_of_new_data(kind, bert, dataset):
+    trained = build(kind, dataset, bert)[1]
+    texts = ["pen and zebra", "unseen words"]
+    words = TextFeaturizer.fit(texts)
+    split = Split(words.transform(texts), Ragged.from_lists([[0], [1]]), texts=texts)
+    continued = trained.featurizer.featurize(replace(dataset, train=split, featurizer=words, num_features=5))
+    assert (continued.featurizer, continued.num_features) == (trained.featurizer, trained.num_features)
+    torch.testing.assert_close(to_inputs(continued.train.features), to_inputs(trained.featurizer.transform(texts)))
+
+
+@pytest.mark.parametrize("model", ["hf_frozen", "hf_finetuned"])
+def test_a_run_learns_and_saves_a_model_that_needs_no_source(model, bert, tmp_path):
+    words = ["green", "tea", "black", "ink"]
+    rows = [{"text": f"{word} {'and ' * count}", "labels": [word]} for word in words for count in range(10)]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = [
+        "data=files",
+        f"data.train='{tmp_path}/train.jsonl'",
+        f"data.val='{tmp_path}/train.jsonl'",
+        "k=1",
+        "loss=lk",
+    ]
+    options = [f"model={model}", f"model.name='{bert}'", "model.max_length=12", "optim.dense.lr=0.01"]
+    run(tmp_path / "run", *data, *options, "data.batch_size=20", "trainer.max_epochs=20", save_model=True)
+    shutil.rmtree(bert)
+    answers = Predictor.load(tmp_path / "run" / "model").predict([f"{word} and and" for word in words], k=1)
+    assert [answer.labels[0] for answer in answers] == words
+
+
 def test_a_second_run_embeds_nothing(bert, dataset, monkeypatch):
     _, first = build(FrozenTextEncoder, dataset, bert)
     monkeypatch.delattr(hf_network, "_pooled")
@@ -122,7 +154,7 @@ def test_the_frozen_encoder_starts_as_the_centred_vectors_plus_the_words(bert, d
     outputs = encoder.eval()(to_inputs(embedded.train.features)).detach()
     assert np.allclose(outputs, 2 * (vectors + 0.5 * words), atol=1e-4)
 
-    encoder, embedded = build(FrozenTextEncoder, dataset, bert, word_weight=0)
+    encoder, embedded = build(FrozenTextEncoder, dataset, bert, word_weight=0, scale=1.0)
     assert np.allclose(encoder.eval()(to_inputs(embedded.featurizer.transform(TEXTS))).detach(), vectors, atol=1e-4)
 
 

@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from PIL import Image
 from safetensors.torch import save_file
 
+from tests.runs import run
+from topk_train import Predictor
 from topk_train.data.featurizer import load_featurizer, save_featurizer
 from topk_train.data.featurizers.image_network import ImageNetwork
 from topk_train.data.image_sets import ImageSet, image_dataset
@@ -61,12 +64,12 @@ def test_whitening_decorrelates_patches():
 
 
 def test_training_is_random_by_the_seed_alone(encoder):
-    def run(seed):
+    def encode(seed):
         torch.manual_seed(seed)
         return encoder.train()(to_inputs(DATASET.val.features))
 
-    assert torch.equal(run(0), run(0))
-    assert not torch.equal(run(0), run(1))
+    assert torch.equal(encode(0), encode(0))
+    assert not torch.equal(encode(0), encode(1))
 
 
 @pytest.mark.parametrize("rows", [0, 1])
@@ -143,3 +146,21 @@ def test_weights_of_another_network_or_out_of_reach_are_explained(classifier, mo
     monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", offline)
     with pytest.raises(UserError, match="no network.*put https.*checkpoints"):
         ImageNetwork(TINY, None, pretrained=True)
+
+
+@pytest.mark.parametrize("experiment", ["lk_cifar", "lk_cifar_probe"])
+def test_a_recipe_learns_class_folders_and_predicts_from_bytes(experiment, classifier, tmp_path):
+    names = ["red", "green", "blue"]
+    for index, pixels in enumerate(np.concatenate([PIXELS, 255 - PIXELS]) // 16):
+        pixels[..., index % 3] += 200
+        (tmp_path / "train" / names[index % 3]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / "train" / names[index % 3] / f"{index}.png")
+    model = {
+        "lk_cifar": ["model.width=4", "model.dim=16"],
+        "lk_cifar_probe": [f"model.name={TINY}", f"model.pretrained='{classifier[1]}'", "model.resize=32"],
+    }
+    data = ["data=images", f"data.root='{tmp_path}'", "data.image_size=16", "k=1", "trainer.max_epochs=20"]
+    once = "trainer.check_val_every_n_epoch=20"
+    run(tmp_path / "run", f"experiment={experiment}", *data, *model[experiment], once, save_model=True)
+    files = [(tmp_path / "train" / name / f"{index}.png").read_bytes() for index, name in enumerate(names)]
+    assert [answer.labels[0] for answer in Predictor.load(tmp_path / "run" / "model").predict(files, k=1)] == names

@@ -1,6 +1,7 @@
 """Turns texts into the vectors of a frozen Hugging Face encoder, with or without their bags of words."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,23 +9,24 @@ import numpy as np
 import torch
 from safetensors.torch import load_model, save_model
 
-from topk_train.data.dataset import Features
+from topk_train.data.dataset import Dataset, Features
 from topk_train.data.embedding_cache import EmbeddingCache, content_key, network_key
-from topk_train.data.featurizer import Featurizer, load_featurizer, save_featurizer
+from topk_train.data.featurizer import load_featurizer, save_featurizer
 from topk_train.data.featurizers.hf_network import architecture, build_network, embed
 from topk_train.data.featurizers.hf_tokens import TokenFeaturizer
+from topk_train.data.pretrained import PretrainedFeaturizer
 from topk_train.data.ragged import Ragged
 
 WEIGHTS_FILE = "network.safetensors"
 WORDS_FOLDER = "words"
 
 
-class TextEmbeddingFeaturizer(Featurizer):
-    """Gives unit vectors, and the bags of `words` if there is one. Only `embed_cached` touches the disk."""
+class TextEmbeddingFeaturizer(PretrainedFeaturizer):
+    """Gives unit vectors, and the bags of `words` if there is one. Only `featurize` touches the disk."""
 
     kind = "hf_embedding"
 
-    def __init__(self, tokens: TokenFeaturizer, network: Any, pooling: str, words: Featurizer | None) -> None:
+    def __init__(self, tokens: TokenFeaturizer, network: Any, pooling: str, words: Any) -> None:
         self.tokens, self.pooling, self.words = tokens, pooling, words
         self.network = network.eval().requires_grad_(False)
 
@@ -47,16 +49,25 @@ class TextEmbeddingFeaturizer(Featurizer):
         )
         return embed(self.network, offsets, ids, self.pooling).cpu().numpy()
 
-    def embed_cached(self, texts: Sequence[str]) -> np.ndarray:
+    def featurize(self, dataset: Dataset) -> Dataset:
         cache = EmbeddingCache(network_key(self.network, self.tokens.tokenizer.to_str(), self.pooling), self.width)
-        keys = [content_key((self.tokens.prefix + text).encode(errors="replace")) for text in texts]
-        return cache.fetch(keys, lambda rows: self._embed(self.tokens.tokenize([texts[row] for row in rows])))
+        has_our_bags = dataset.featurizer is self.words
+
+        def features(texts: Sequence[str], present: Features | None) -> Features:
+            keys = [content_key((self.tokens.prefix + text).encode(errors="replace")) for text in texts]
+            vectors = cache.fetch(keys, lambda rows: self._embed(self.tokens.tokenize([texts[row] for row in rows])))
+            return Features(present.bags if has_our_bags and present is not None else self._bags(texts), vectors)
+
+        num_features = self.width if self.words is None else self.words.num_features
+        return replace(self._with_text_features(dataset, features), num_features=num_features)
+
+    def _bags(self, texts: Sequence[str]) -> Ragged | None:
+        return None if self.words is None else self.words.transform(texts).bags
 
     def transform(self, inputs: Any) -> Features:
         tokens = self.tokens.transform(inputs).bags
         assert tokens is not None
-        bags = None if self.words is None else self.words.transform(inputs).bags
-        return Features(bags, self._embed(tokens))
+        return Features(self._bags(inputs), self._embed(tokens))
 
     def save(self, folder: Path) -> dict[str, Any]:
         save_model(self.network, str(folder / WEIGHTS_FILE))

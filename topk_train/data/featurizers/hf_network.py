@@ -1,6 +1,7 @@
 """Loads and runs Hugging Face text encoders: safetensors weights only, and never code from a repository."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from topk_train.errors import UserError
+
+log = logging.getLogger(__name__)
 
 POOLINGS = ("mean", "cls", "last")
 SENTENCE_TRANSFORMERS_POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
@@ -89,6 +92,7 @@ def load_pretrained(name: str, max_length: int, pooling: str) -> Pretrained:
     longest = min(wrapper.model_max_length, getattr(config, "max_position_embeddings", wrapper.model_max_length))
     if not shortest <= max_length <= longest:
         raise UserError(f"model.max_length must be in [{shortest}, {longest}] for {name!r}, got {max_length}")
+    log.info("Encoding up to %d tokens of each text with %s, pooled by %s.", max_length, name, pooling)
     tokenizer.no_padding()
     tokenizer.enable_truncation(max_length)
     return Pretrained(_without_pooler(network).float().eval(), tokenizer, pooling)

@@ -1,12 +1,13 @@
 """Turns texts into a Hugging Face tokenizer's ids, in order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from topk_train.data.dataset import Features
-from topk_train.data.featurizer import Featurizer
+from topk_train.data.dataset import Dataset, Features
 from topk_train.data.featurizers.hf_network import import_transformers
+from topk_train.data.pretrained import PretrainedFeaturizer
 from topk_train.data.ragged import Ragged
 from topk_train.data.rows import join_rows
 from topk_train.errors import UserError
@@ -17,7 +18,7 @@ TEXTS_PER_CALL = 4096
 CHARACTERS_PER_TOKEN = 100
 
 
-class TokenFeaturizer(Featurizer):
+class TokenFeaturizer(PretrainedFeaturizer):
     """A row's "bag" holds its token ids in order, repeats included."""
 
     kind = "hf_tokens"
@@ -34,6 +35,10 @@ class TokenFeaturizer(Featurizer):
             encodings = self.tokenizer.encode_batch_fast([self.prefix + text for text in batch])
             parts.append(Ragged.from_lists([encoding.ids for encoding in encodings]))
         return join_rows(parts)
+
+    def featurize(self, dataset: Dataset) -> Dataset:
+        dataset = self._with_text_features(dataset, lambda texts, _: Features(self.tokenize(texts)))
+        return replace(dataset, num_features=self.tokenizer.get_vocab_size())
 
     def transform(self, inputs: Any) -> Features:
         if isinstance(inputs, str) or not hasattr(inputs, "__iter__"):

@@ -1,5 +1,6 @@
 """Turns pictures into the features of a frozen torchvision network."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -7,17 +8,18 @@ import numpy as np
 import torch
 from safetensors.torch import load_model, save_model
 
-from topk_train.data.dataset import Features
+from topk_train.data.dataset import Dataset, Features, Split
 from topk_train.data.embedding_cache import EmbeddingCache, content_key, network_key
-from topk_train.data.featurizer import Featurizer
 from topk_train.data.featurizers.image import ImageFeaturizer
 from topk_train.data.featurizers.image_network import ImageNetwork
+from topk_train.data.pretrained import PretrainedFeaturizer
+from topk_train.errors import UserError
 
 IMAGES_PER_PASS = 64
 WEIGHTS_FILE = "network.safetensors"
 
 
-class ImageEmbeddingFeaturizer(Featurizer):
+class ImageEmbeddingFeaturizer(PretrainedFeaturizer):
     """Reads what `ImageFeaturizer` reads, and gives unit vectors."""
 
     kind = "image_embedding"
@@ -39,10 +41,19 @@ class ImageEmbeddingFeaturizer(Featurizer):
             vectors[part] = torch.nn.functional.normalize(features, dim=1).cpu().numpy()
         return vectors
 
-    def embed_cached(self, pixels: np.ndarray) -> np.ndarray:
-        network = self.network
+    def featurize(self, dataset: Dataset) -> Dataset:
+        network, size = self.network, self.images.image_size
+        if (dataset.kind, dataset.num_features) != ("image", size):
+            raise UserError(f"this model reads images of {size} pixels; use data=images data.image_size={size}")
         cache = EmbeddingCache(network_key(network, network.name, network.resize), network.width)
-        return cache.fetch([content_key(image.tobytes()) for image in pixels], lambda rows: self.embed(pixels[rows]))
+
+        def features(split: Split) -> Features:
+            pixels = split.features.dense
+            assert pixels is not None
+            keys = [content_key(image.tobytes()) for image in pixels]
+            return Features(dense=cache.fetch(keys, lambda rows: self.embed(pixels[rows])))
+
+        return replace(self._with_features(dataset, features), kind="dense", num_features=network.width)
 
     def transform(self, inputs: Any) -> Features:
         pixels = self.images.transform(inputs).dense

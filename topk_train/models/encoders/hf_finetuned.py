@@ -1,16 +1,15 @@
 """A Hugging Face text encoder that is trained with the label vectors."""
 
-from dataclasses import replace
 from typing import Any, Self
 
 from torch import Tensor
 
-from topk_train.data.dataset import Dataset, Features
+from topk_train.data.dataset import Dataset
 from topk_train.data.featurizers.hf_network import POOLINGS, architecture, build_network, embed, load_pretrained
 from topk_train.data.featurizers.hf_tokens import TokenFeaturizer
+from topk_train.data.pretrained import require_texts
 from topk_train.errors import UserError
 from topk_train.models.encoder import Encoder
-from topk_train.models.encoders._refeaturize import require_texts, with_text_features
 from topk_train.models.inputs import Inputs
 
 
@@ -37,13 +36,12 @@ class FinetunedTextEncoder(Encoder):
         prefix: str = "",
         **options: Any,
     ) -> tuple[Self, Dataset]:
-        require_texts(dataset, cls.kind)
+        require_texts(dataset)
         network, tokenizer, pooling = load_pretrained(name, max_length, pooling)
         encoder = cls(architecture(network), pooling, **options)
         encoder.network.load_state_dict(network.state_dict())
         featurizer = TokenFeaturizer(tokenizer, prefix, getattr(dataset.featurizer, "read_options", {}))
-        dataset = with_text_features(dataset, featurizer, lambda texts, _: Features(featurizer.tokenize(texts)))
-        return encoder, replace(dataset, num_features=tokenizer.get_vocab_size())
+        return encoder, featurizer.featurize(dataset)
 
     def forward(self, inputs: Inputs) -> Tensor:
         assert inputs.offsets is not None and inputs.ids is not None

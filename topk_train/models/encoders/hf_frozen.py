@@ -1,20 +1,18 @@
 """A Hugging Face text encoder that is not trained, joined with a bag of words that is."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from topk_train.data.dataset import Dataset, Features
+from topk_train.data.dataset import Dataset
 from topk_train.data.featurizers.hf_embedding import TextEmbeddingFeaturizer
 from topk_train.data.featurizers.hf_network import load_pretrained
 from topk_train.data.featurizers.hf_tokens import TokenFeaturizer
+from topk_train.data.pretrained import require_texts
 from topk_train.errors import UserError
 from topk_train.models.bags import embed_bags
 from topk_train.models.encoders._frozen import FrozenEncoder, embedding_device
-from topk_train.models.encoders._refeaturize import require_texts, with_text_features
 from topk_train.models.inputs import Inputs
 from topk_train.models.table import Table
 
@@ -32,7 +30,7 @@ class FrozenTextEncoder(FrozenEncoder):
         adapt: bool = True,
         hidden: int = 0,
         dropout: float = 0.1,
-        scale: float = 1.0,
+        scale: float = 3.0,
     ) -> None:
         super().__init__(
             dim=dim,
@@ -59,21 +57,16 @@ class FrozenTextEncoder(FrozenEncoder):
         device: str = "auto",
         **options: Any,
     ) -> tuple[Self, Dataset]:
-        require_texts(dataset, cls.kind)
+        require_texts(dataset)
         network, tokenizer, pooling = load_pretrained(name, max_length, pooling)
         tokens = TokenFeaturizer(tokenizer, prefix, getattr(dataset.featurizer, "read_options", {}))
         words = dataset.featurizer if options.get("word_weight", 1) and dataset.num_features else None
-        featurizer = TextEmbeddingFeaturizer(tokens, network, pooling, words).to(embedding_device(device))
+        featurizer = TextEmbeddingFeaturizer(tokens, network, pooling, words)
         encoder = cls(featurizer.width, 0 if words is None else dataset.num_features, **options)
-
-        def features(texts: Sequence[str], present: Features | None) -> Features:
-            bags = None if words is None else (words.transform(texts) if present is None else present).bags
-            return Features(bags, featurizer.embed_cached(texts))
-
-        dataset = with_text_features(dataset, featurizer, features)
-        featurizer.to("cpu")
+        dataset = featurizer.to(embedding_device(device)).featurize(dataset)
+        featurizer.to("cpu")  # Leave the GPU to training.
         encoder.measure(dataset)
-        return encoder, replace(dataset, num_features=encoder.options["num_words"] or featurizer.width)
+        return encoder, dataset
 
     def forward(self, inputs: Inputs) -> Tensor:
         vectors = super().forward(inputs)

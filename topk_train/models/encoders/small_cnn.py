@@ -47,7 +47,7 @@ class SmallCnn(PixelEncoder):
     kind = "small_cnn"
 
     def __init__(
-        self, image_size: int, width: int = 64, dim: int = 512, scale: float = 0.2, shift: int = 1, flip: bool = True
+        self, image_size: int, width: int = 64, dim: int = 512, scale: float = 0.25, shift: int = 1, flip: bool = True
     ) -> None:
         if image_size < MIN_IMAGE_SIZE:
             raise UserError(f"model=small_cnn needs data.image_size of {MIN_IMAGE_SIZE} or more, got {image_size}")
@@ -72,7 +72,7 @@ class SmallCnn(PixelEncoder):
         return encoder, dataset
 
     def features(self, pixels: Tensor) -> Tensor:
-        images = _centred(pixels).permute(0, 3, 1, 2)
+        images = _centred(pixels.to(self.whitening.dtype)).permute(0, 3, 1, 2)
         maps = self.stem(nn.functional.conv2d(images, self.whitening, stride=2, padding=1))
         return self.norm(self.widen(maps + self.residual(maps)).mean((2, 3)))
 

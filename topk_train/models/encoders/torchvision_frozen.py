@@ -1,29 +1,14 @@
 """A pretrained torchvision network that is not trained: its features are computed once, and cached."""
 
-from dataclasses import replace
 from typing import Any, Self
 
-from topk_train.data.dataset import Dataset, Features, Split
+from topk_train.data.dataset import Dataset
 from topk_train.data.featurizers.image import ImageFeaturizer
 from topk_train.data.featurizers.image_embedding import ImageEmbeddingFeaturizer
 from topk_train.data.featurizers.image_network import ImageNetwork
 from topk_train.errors import UserError
 from topk_train.models.encoders._frozen import FrozenEncoder, embedding_device
 from topk_train.models.encoders._pixels import image_size
-from topk_train.models.encoders._refeaturize import with_split_features
-
-
-def _embedded(dataset: Dataset, size: int, network: ImageNetwork, device: str) -> Dataset:
-    network.check_size(size)
-    featurizer = ImageEmbeddingFeaturizer(ImageFeaturizer(size), network).to(embedding_device(device))
-
-    def features(split: Split) -> Features:
-        assert split.features.dense is not None
-        return Features(dense=featurizer.embed_cached(split.features.dense))
-
-    dataset = with_split_features(dataset, featurizer, features)
-    featurizer.to("cpu")
-    return replace(dataset, kind="dense", num_features=network.width)
 
 
 class FrozenTorchvisionEncoder(FrozenEncoder):
@@ -49,7 +34,10 @@ class FrozenTorchvisionEncoder(FrozenEncoder):
         size = image_size(dataset, cls.kind)
         network = ImageNetwork(name, resize, pretrained=pretrained)
         encoder = cls(network.width, **options)
-        dataset = _embedded(dataset, size, network, device)
+        network.check_size(size)
+        featurizer = ImageEmbeddingFeaturizer(ImageFeaturizer(size), network)
+        dataset = featurizer.to(embedding_device(device)).featurize(dataset)
+        featurizer.to("cpu")  # Leave the GPU to training.
         encoder.measure(dataset)
         return encoder, dataset
 
