@@ -65,7 +65,7 @@ def build_module(
     # Gradients are means over a step's rows, so the damping is scaled to mean the same at any batch size.
     one_row = 1 / (config.data.batch_size * config.trainer.accumulate_grad_batches) ** 2 / encoder.dim
     label_rule = TableRule(tables.name, tables.lr, tables.weight_decay, tables.damping * one_row)
-    feature_rule = replace(label_rule, lr=tables.lr * tables.feature_lr_ratio, initial_square=0.0)
+    feature_rule = replace(label_rule, lr=tables.lr * tables.feature_lr_ratio)
     rules = {table: feature_rule for table in encoder.modules() if isinstance(table, Table)}
     module.optimizer = CompositeOptimizer(
         module,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from topk_train.kernels.candidates import Candidates, Keep, Tile, find_candidates
 
@@ -29,7 +30,7 @@ class ScoreSource(ABC):
         """At least one tile, of all rows or of the given ones. A tile is valid until the next is asked for."""
 
     @abstractmethod
-    def _local_scores(self, columns: Tensor) -> Tensor: ...
+    def _scores_at(self, rows: Tensor, columns: Tensor) -> Tensor: ...
 
     def candidates(self, keep: Keep) -> Candidates:
         return find_candidates(self.tiles(), keep._replace(count=min(keep.count, self.width + 1)))
@@ -39,9 +40,9 @@ class ScoreSource(ABC):
 
     def scores_of(self, ids: Tensor) -> Tensor:
         """The scores of (rows, any) label ids; 0 for an id that lies elsewhere."""
-        if not self.width:
-            return torch.zeros_like(ids, dtype=self.dtype)
-        return self._local_scores((ids - self.first).clamp(0, self.width - 1)).where(self.holds(ids), 0)
+        scores = torch.zeros_like(ids, dtype=self.dtype)
+        rows, places = self.holds(ids).nonzero(as_tuple=True)
+        return scores.index_put_((rows, places), self._scores_at(rows, ids[rows, places] - self.first))
 
 
 class MatrixSource(ScoreSource):
@@ -53,8 +54,8 @@ class MatrixSource(ScoreSource):
     def tiles(self, rows: Tensor | None = None) -> Iterator[Tile]:
         yield 0, self.scores if rows is None else self.scores[rows]
 
-    def _local_scores(self, columns: Tensor) -> Tensor:
-        return self.scores.gather(1, columns)
+    def _scores_at(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return self.scores[rows, columns]
 
 
 class LinearSource(ScoreSource):
@@ -95,14 +96,13 @@ class LinearSource(ScoreSource):
                 self._whole = tile
             yield self.first + start, tile
 
-    def _local_scores(self, columns: Tensor) -> Tensor:
+    def _scores_at(self, rows: Tensor, columns: Tensor) -> Tensor:
         if self._whole is not None:
-            return self._whole.gather(1, columns)
+            return self._whole[rows, columns]
         # Soft targets can be as wide as the label set, so gather a bounded number of vectors at a time.
-        step = max(1, CPU_TILE_SCORES * 4 // max(1, self.hidden.numel()))
-        parts = [self._vectors(part).mul_(self.hidden[:, None, :]).sum(dim=2) for part in columns.split(step, dim=1)]
-        scores = torch.cat(parts, dim=1)
-        return scores if self.bias is None else scores + self.bias[columns].to(self.dtype)
-
-    def _vectors(self, columns: Tensor) -> Tensor:
-        return torch.nn.functional.embedding(columns, self.weight).to(self.dtype)
+        step = max(1, CPU_TILE_SCORES // self.hidden.shape[1])
+        parts = [
+            embedding(some_rows, self.hidden).mul_(embedding(labels, self.weight)).sum(dim=1)
+            for some_rows, labels in zip(rows.split(step), columns.split(step), strict=True)
+        ]
+        return torch.cat(parts) if self.bias is None else torch.cat(parts) + self.bias[columns].to(self.dtype)

@@ -4,25 +4,28 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, normalize
+from torch.nn.functional import embedding
 
 from topk_train.errors import UserError
 from topk_train.kernels.candidates import Candidates, Keep, find_candidates
 from topk_train.kernels.clusters import score_clusters
-from topk_train.kernels.rows import sum_rows
 from topk_train.losses.engine import evaluate
 from topk_train.losses.sources import LinearSource
 from topk_train.losses.surrogate import Surrogate, Truth
-from topk_train.models.heads.clustering import cluster_labels
+from topk_train.models.heads.clustering import cluster_labels, routing_centroids
 from topk_train.models.heads.exact import Head
 from topk_train.parallel.ranks import ALONE, Ranks
 
 AUDIT_ROWS = 32
+SHARED_LABELS = 2048
 WIDENING = 1.25
 
 
 class ShortlistSource(LinearSource):
-    """Offers as candidates the routed clusters' labels and the batch's true labels, scored with live weights."""
+    """A row's candidates, scored with live weights: its routed clusters, the batch's shared labels, and its own.
+
+    The shared labels are true labels of the batch, thinned out to SHARED_LABELS so that a step stays linear in its rows.
+    """
 
     is_exact = False
 
@@ -31,25 +34,45 @@ class ShortlistSource(LinearSource):
         self.members, self.cluster_of = head.members, head.cluster_of
         probes = min(head.probes, len(head.members))
         self.routes = find_candidates([(0, self.hidden @ head.centroids.T)], Keep(probes)).ids.clamp(min=0)
-        self.shared = truth.ids[self.holds(truth.ids)].unique() - self.first
-        self.is_routed = torch.zeros(len(head.members), len(hidden), dtype=torch.bool, device=hidden.device)
-        self.is_routed.scatter_(0, self.routes.T, True)
+        self.is_routed = torch.zeros(len(hidden), len(head.members), dtype=torch.bool, device=hidden.device)
+        self.is_routed.scatter_(1, self.routes, True)
+        self.true_rows, self.true_places = self.holds(truth.ids).nonzero(as_tuple=True)
+        self.true_columns = truth.ids[self.true_rows, self.true_places] - self.first
+        self.true_scores = self._scores_at(self.true_rows, self.true_columns)
+        self.truth = truth
+        stride = math.ceil(len(self.true_columns) * head.shards.size / SHARED_LABELS)
+        self.shared = self.true_columns[:: max(1, stride)].unique()
+
+    def _at_truth(self, values: Tensor, elsewhere: float) -> Tensor:
+        return values.new_full(self.truth.ids.shape, elsewhere).index_put_((self.true_rows, self.true_places), values)
+
+    def scores_of(self, ids: Tensor) -> Tensor:
+        return self._at_truth(self.true_scores, 0) if ids is self.truth.ids else super().scores_of(ids)
+
+    def covers(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """Whether the routed and the shared labels include each of these."""
+        return self.is_routed[rows, self.cluster_of[columns]] | torch.isin(columns, self.shared)
+
+    def shared_is_routed(self) -> Tensor:
+        return self.is_routed.gather(1, self.cluster_of[self.shared].expand(len(self.hidden), -1))
 
     def candidates(self, keep: Keep) -> Candidates:
         routed = score_clusters(self.hidden, self.weight, self.members, self.routes)
-        shared = self.hidden @ embedding(self.shared, self.weight).T
-        shared.masked_fill_(self.is_routed[self.cluster_of[self.shared]].T, -torch.inf)  # Already among the routed.
-        scores, places, cut = find_candidates([(0, routed), (routed.shape[1], shared)], keep)
+        # No label may be offered twice.
+        shared = (self.hidden @ embedding(self.shared, self.weight).T).masked_fill_(self.shared_is_routed(), -torch.inf)
+        is_offered = self.covers(self.true_rows, self.true_columns)
+        own = self._at_truth(self.true_scores.masked_fill(is_offered, -torch.inf), -torch.inf)
+        shared_start, own_start = routed.shape[1], routed.shape[1] + shared.shape[1]
+        scores, places, cut = find_candidates([(0, routed), (shared_start, shared), (own_start, own)], keep)
 
-        size, known = self.members.shape[1], places.clamp(min=0)
-        clusters = self.routes.gather(1, (known // size).clamp(max=self.routes.shape[1] - 1))
-        ids = self.members.take(clusters * size + known % size)
+        size, in_routed = self.members.shape[1], places.clamp(0, shared_start - 1)
+        probes = in_routed // size
+        ids = self.members.take((self.routes.gather(1, probes) - probes) * size + in_routed) + self.first
         if len(self.shared):
-            ids = ids.where(known < routed.shape[1], self.shared.take((known - routed.shape[1]).clamp(min=0)))
-        return Candidates(scores, (ids + self.first).masked_fill(places < 0, -1), cut)
-
-    def covers(self, rows: Tensor, columns: Tensor) -> Tensor:
-        return self.is_routed[self.cluster_of[columns], rows] | torch.isin(columns, self.shared)
+            in_shared = (places - shared_start).clamp(0, len(self.shared) - 1)
+            ids = ids.where(places < shared_start, self.shared.take(in_shared) + self.first)
+        ids = ids.where(places < own_start, self.truth.ids.gather(1, (places - own_start).clamp(min=0)))
+        return Candidates(scores, ids.masked_fill_(places < 0, -1), cut)
 
 
 class ShortlistHead(Head):
@@ -103,24 +126,20 @@ class ShortlistHead(Head):
         self._audit_is_due = step % self.audit_every == 0
         if not self.labels:
             return
-        with torch.autocast(self.table.weight.device.type, enabled=False):
-            if self.members is None or step % self.recluster_every == 0:
-                self._set_members(cluster_labels(self.table.weight, self.cluster_size, self.seed + step))
-                self._refresh_centroids()
-            elif step % self.refresh_every == 0:
-                self._refresh_centroids()
+        weight = self.table.weight
+        with torch.autocast(weight.device.type, enabled=False):
+            # The vectors move fastest at the start, so the first interval is split up.
+            early = (self.recluster_every // 4, self.recluster_every // 2)
+            reclusters = self.members is None or step % self.recluster_every == 0 or step in early
+            if reclusters:
+                self._set_members(cluster_labels(weight, self.cluster_size, self.seed + step, self.centroids))
+            if reclusters or step % self.refresh_every == 0:
+                self.centroids = routing_centroids(weight, self.members)
 
     def _set_members(self, members: Tensor) -> None:
         clusters, places = (members >= 0).nonzero(as_tuple=True)
         self.members = members
         self.cluster_of = members.new_empty(len(self.labels)).index_put_((members[clusters, places],), clusters)
-
-    def _refresh_centroids(self) -> None:
-        weight, is_member = self.table.weight, self.members >= 0
-        sizes = is_member.sum(dim=1)
-        offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
-        sums = sum_rows(weight, self.members[is_member], weight.new_ones(len(weight)), offsets)
-        self.centroids = normalize(sums - sizes[:, None] * sums.sum(dim=0) / len(weight))
 
     def training_source(self, surrogate: Surrogate, hidden: Tensor, truth: Truth) -> LinearSource:
         if not surrogate.is_sparse:
@@ -141,8 +160,7 @@ class ShortlistHead(Head):
         if isinstance(source, ShortlistSource):
             pushes = coefs.clamp(min=0)
             sums[0], sums[1] = pushes[source.covers(rows, columns)].sum(), pushes.sum()
-            extra = ~source.is_routed[self.cluster_of[source.shared]]
-            sums[2] = (self.members >= 0).sum(dim=1)[source.routes].sum() + extra.sum()
+            sums[2] = (self.members >= 0).sum(dim=1)[source.routes].sum() + (~source.shared_is_routed()).sum()
             sums[3] = len(source.hidden) * len(self.labels)
         found, support, scored, labels = self.job.sum(sums).tolist()
         share_found = found / support if support > 0 else 1.0

@@ -12,6 +12,7 @@ from topk_train.kernels.rows import RowGradient, descend
 from topk_train.models.encoder import Encoder
 from topk_train.models.inputs import to_inputs
 
+DOUBT = 2.0  # In rows: a label that few rows speak for starts shorter, as it is less likely.
 UNSEEN_NORM = 0.1  # Relative to the others. Not 0: equal scores would all join the support.
 
 
@@ -21,6 +22,20 @@ def _encode(encoder: Encoder, features: Features, rows: range, like: Tensor) -> 
     for start in range(rows.start, rows.stop, step):
         batch = np.arange(start, min(start + step, rows.stop))
         yield batch, encoder(to_inputs(features.take(batch), like.device)).to(like.dtype)
+
+
+def _add_rows(weight: Tensor, labels: range, encoder: Encoder, dataset: Dataset) -> float:
+    """Share out each row's embedding among its labels. Returns the embeddings' mean length."""
+    total_length = 0.0
+    for rows, hidden in _encode(encoder, dataset.train.features, range(len(dataset.train)), weight):
+        truth = dataset.train.labels.take(rows)
+        is_ours = (truth.ids >= labels.start) & (truth.ids < labels.stop)
+        sources = np.repeat(np.arange(len(rows)), truth.lengths)[is_ours]
+        pairs = ((truth.ids[is_ours] - labels.start).astype(np.int64), sources, 1 / truth.lengths[sources])
+        ids, places, shares = (torch.from_numpy(part).to(weight.device) for part in pairs)
+        descend(weight, None, RowGradient(ids, places, shares.to(weight.dtype), hidden), rate=-1.0, decay=0.0)
+        total_length += float(hidden.norm(dim=1).sum())
+    return total_length / len(dataset.train)
 
 
 @torch.no_grad()
@@ -43,13 +58,8 @@ def start_from_data(
     is_known = torch.from_numpy(dataset.label_counts[labels.start : labels.stop] > 0).to(weight.device) & use_rows
     weight.mul_(torch.where(is_known, 0.0, UNSEEN_NORM)[:, None])
     if use_rows:
-        for rows, hidden in _encode(encoder, dataset.train.features, range(len(dataset.train)), weight):
-            truth = dataset.train.labels.take(rows)
-            is_ours = (truth.ids >= labels.start) & (truth.ids < labels.stop)
-            ids = torch.from_numpy(truth.ids[is_ours] - labels.start).to(weight.device, torch.int64)
-            sources = torch.from_numpy(np.repeat(np.arange(len(rows)), truth.lengths)[is_ours]).to(weight.device)
-            descend(weight, None, RowGradient(ids, sources, hidden.new_ones(len(ids)), hidden), rate=-1.0, decay=0.0)
-        weight.mul_(torch.where(is_known, norm / weight.norm(dim=1).clamp(min=1e-12), 1.0)[:, None])
+        length = _add_rows(weight, labels, encoder, dataset)
+        weight.mul_(torch.where(is_known, norm / (weight.norm(dim=1) + DOUBT * length + 1e-12), 1.0)[:, None])
     if dataset.label_features is not None and text_weight > 0:
         for rows, hidden in _encode(encoder, dataset.label_features, labels, weight):
             ours = slice(int(rows[0]) - labels.start, int(rows[-1]) + 1 - labels.start)
