@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 START_OPTIONS = ("name", "init", "init_norm", "label_text_weight")
 
 
-def call(function: Callable[..., Any], group: str, *arguments: Any, **options: Any) -> Any:
+def call(function: Callable[..., Any], group: str, /, *arguments: Any, **options: Any) -> Any:
     """Call with a config group's options; one that the function lacks is the user's mistake."""
     try:
         return function(*arguments, **options)

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -43,16 +45,24 @@ def explain(error: BaseException) -> str | None:
 
 def _run(arguments: list[str]) -> None:
     line = parse(arguments)
+    failures: list[Exception] = []
 
     def task(config: DictConfig) -> Any:
         log_to_stderr()  # Again, for a trial that a launcher runs in another process.
-        return import_module(f"topk_train.cli.{line.command}").run(config)
+        try:
+            return import_module(f"topk_train.cli.{line.command}").run(config)
+        except Exception as error:
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                raise
+            failures.append(error)  # Hydra would first print the overrides, which only helps to tell trials apart.
 
     sys.argv[1:] = [*line.flags, *line.overrides]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback.
     OmegaConf.register_new_resolver("sweep_folder", sweep_folder, replace=True)
     root = "config" if line.command == "train" else line.command
     hydra.main(version_base="1.3", config_path=str(CONF), config_name=root)(task)()
+    if failures:
+        raise failures[0]
 
 
 def main() -> None:
