@@ -19,6 +19,7 @@ from topk_train.parallel.ranks import ALONE, Ranks
 AUDIT_ROWS = 32
 SHARED_LABELS = 2048
 WIDENING = 1.25
+MOST_THINNING = 4
 
 
 class ShortlistSource(LinearSource):
@@ -80,7 +81,7 @@ class ShortlistHead(Head):
 
     Args:
         cluster_size: Labels in an average cluster.
-        probes: Clusters scored per row at the start, over all shards.
+        probes: Clusters scored per row at the start, on each shard.
         max_probes: The most that widening may reach.
         min_support_found: Widen the search when an audit finds less than this share of the exact support.
         max_candidates: The most labels that one row pushes down.
@@ -110,9 +111,11 @@ class ShortlistHead(Head):
         job: Ranks = ALONE,
     ) -> None:
         super().__init__(weight, num_labels, shards)
-        self.cluster_size, self.capacity = cluster_size, math.ceil(max_candidates / shards.size)
-        self.probes = math.ceil(probes / shards.size)
-        self.max_probes = max(self.probes, math.ceil(max_probes / shards.size))
+        # A shard holds a part of every neighbourhood, so it needs as many probes, into smaller clusters. Fewer probes
+        # into clusters of the full size would miss much of the support. The limit lets routing get cheaper too.
+        self.cluster_size = math.ceil(cluster_size / min(shards.size, MOST_THINNING))
+        self.capacity = math.ceil(max_candidates / shards.size)
+        self.probes, self.max_probes = probes, max(probes, max_probes)
         self.min_support_found = min_support_found
         self.recluster_every, self.refresh_every, self.audit_every = recluster_every, refresh_every, audit_every
         self.seed, self.job = seed, job
