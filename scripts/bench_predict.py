@@ -4,7 +4,7 @@
 
 All run on one thread, and take turns in rounds after a warm-up, so that they meet the same load on the machine.
 Our time runs from a raw input to named labels. PECOS (XR-Linear, default settings) is trained on the model's own
-features and is handed them ready-made. It is timed as it loads by default, and in its faster predict-only mode.
+features and is handed them ready-made. It is loaded in its predict-only mode, which is by far its faster one.
 Recall is the index's against exact search, on QUERIES, which should be rows that the run never saw.
 """
 
@@ -14,6 +14,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Read
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +58,7 @@ def save_matrix(path: Path, rows: Ragged, width: int) -> None:
 
 
 @contextmanager
-def pecos(
-    predictor: Predictor, queries: list[Any], k: int, train: str, model_dir: Path | None
-) -> Iterator[dict[str, Contender]]:
+def pecos(predictor: Predictor, queries: list[Any], k: int, train: str, model_dir: Path | None) -> Iterator[Contender]:
     from peers import peer_python
 
     featurizer: Any = predictor.model.featurizer
@@ -76,21 +74,21 @@ def pecos(
         command = [peer_python(), Path(__file__).with_name("bench_predict_pecos.py"), folder, model_dir, str(k)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
 
-            def ask(predict_only: bool, rows: range) -> list[float]:
+            def ask(rows: range) -> list[float]:
                 assert peer.stdin and peer.stdout
-                print(json.dumps([predict_only, list(rows)]), file=peer.stdin, flush=True)
+                print(json.dumps(list(rows)), file=peer.stdin, flush=True)
                 return json.loads(peer.stdout.readline() or "null") or sys.exit(
                     "PECOS has failed; see its message above"
                 )
 
-            yield {"PECOS": lambda rows: ask(False, rows), "PECOS, predict-only": lambda rows: ask(True, rows)}
+            yield ask
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model_dir")
     parser.add_argument("queries", help="a file in any format that `predict` reads")
-    parser.add_argument("--rows", type=int, default=2000)
+    parser.add_argument("--rows", type=int, default=5000, help="how many queries to draw")
     parser.add_argument("--k", type=int, default=5)
     parser.add_argument("--pecos-train", help="the model's training file, of text or sparse features")
     parser.add_argument("--pecos-model", type=Path, help="keep PECOS's model in this folder, for the next run")
@@ -99,7 +97,9 @@ def main() -> None:
     predictor, k = Predictor.load(arguments.model_dir), arguments.k
     index, options = predictor.model.index, ReadOptions().for_model(predictor.model.featurizer)
     chunks = read_chunks(arguments.queries, options, need_labels=False)
-    queries = list(islice((raw for chunk in chunks for raw in chunk.inputs), arguments.rows))
+    queries = [raw for chunk in chunks for raw in chunk.inputs]
+    # Files are often sorted by topic, so their first rows are no fair sample.
+    queries = random.Random(0).sample(queries, min(arguments.rows, len(queries)))
     hidden = predictor.encode(queries)
     recall = search_recall(index.search(hidden, k)[0], index.search(hidden, k, exact=True)[0])
 
@@ -107,7 +107,7 @@ def main() -> None:
     seconds = defaultdict(list)
     with ExitStack() as stack:
         if arguments.pecos_train:
-            contenders |= stack.enter_context(
+            contenders["PECOS"] = stack.enter_context(
                 pecos(predictor, queries, k, arguments.pecos_train, arguments.pecos_model)
             )
         for run in contenders.values():

@@ -1,6 +1,6 @@
 """PECOS's side of bench_predict.py, which runs it in the peers' environment.
 
-Each line of input names a mode and some rows, and is answered with the seconds that each row's prediction took.
+Each line of input lists some rows, and is answered with the seconds that each row's prediction took.
 """
 
 import json
@@ -23,14 +23,13 @@ def main() -> None:
     folder, model_dir, k = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
     if not Path(model_dir).exists():
         train(folder, model_dir)
-    models = {mode: XLinearModel.load(model_dir, is_predict_only=mode) for mode in (False, True)}
+    model = XLinearModel.load(model_dir, is_predict_only=True)
     queries = list(scipy.sparse.load_npz(folder / "queries.npz"))
     for line in sys.stdin:
-        predict_only, rows = json.loads(line)
         seconds = []
-        for row in rows:
+        for row in json.loads(line):
             start = time.perf_counter()
-            models[predict_only].predict(queries[row], only_topk=k, threads=1)
+            model.predict(queries[row], only_topk=k, threads=1)
             seconds.append(time.perf_counter() - start)
         print(json.dumps(seconds), flush=True)
 

@@ -29,8 +29,9 @@ HARD_QUERY_PERCENTILE = 10  # τ suits the queries whose top k is low, because t
 CODE_BITS, SCAN_BLOCK = 4, 64
 
 
-def _dims_per_code(dim: int) -> int:
-    return 2
+def _dims_per_code(labels: int, dim: int) -> int:
+    """Coarser codes scan faster and need more candidates, which pays only when there is much to scan."""
+    return 2 if labels < 50_000 or dim < 192 else 3 if dim < 480 else 4
 
 
 def _training_sample(vectors: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
@@ -49,7 +50,7 @@ def _projections(
     """
     dim = queries.shape[1]
     moment = queries.T.astype(np.float64) @ queries
-    shrinkage = dim / (dim + len(queries))  # Few queries say little about the directions of later ones.
+    shrinkage = 2 * dim / (2 * dim + len(queries))  # Few queries say little about the directions of later ones.
     moment = (1 - shrinkage) * moment / (np.trace(moment) / dim or 1) + shrinkage * np.eye(dim)
     variances, axes = np.linalg.eigh(moment)
     rotation = np.pad(np.linalg.qr(rng.standard_normal((width - spare, dim)))[0].T, ((0, 0), (0, spare)))
@@ -76,7 +77,7 @@ class CodeIndex:
     def build(cls, vectors: np.ndarray, queries: np.ndarray, last_scores: np.ndarray) -> Self:
         """`last_scores` are the exact k-th best scores of the first of the `queries`."""
         rng, dim = np.random.default_rng(0), vectors.shape[1]
-        code_dims = _dims_per_code(dim)
+        code_dims = _dims_per_code(len(vectors), dim)
         code_count = 2 * math.ceil((dim / code_dims + 1) / 2)  # Two to a byte; the last holds the handicap.
         width, lists = code_count * code_dims, min(MAX_LISTS, round(len(vectors) ** 0.5 / 2))
         for_labels, for_queries = _projections(queries, width, code_dims, rng)

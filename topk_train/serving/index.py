@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 KINDS = ("auto", "exact", "ivfpq")
 MIN_LABELS_FOR_CODES = 256  # Under this, there is too little to train the codes on.
 MIN_LABELS_FOR_AUTO = 5000  # Under this, exact search is about as quick.
-MAX_TUNING_QUERIES = 1000
+MAX_TUNING_QUERIES = 2000
+LARGE_TABLE_FLOATS = 2**26  # Above this, half as many queries: finding their exact answers dominates the build.
 LARGEST_QUERY_VALUE = 1e15  # Far beyond real use, and far short of overflowing a score.
 MAX_GATHERED_LABELS = 8192
 MAX_UNSTREAMED_SCORES = 2**21
@@ -180,7 +181,7 @@ def _tuned_index(vectors: np.ndarray, queries: np.ndarray, k: int, recall_target
     from topk_train.serving.faiss_index import CodeIndex
 
     shuffled = queries[np.random.default_rng(0).permutation(len(queries))]
-    queries = shuffled[:MAX_TUNING_QUERIES]
+    queries = shuffled[: MAX_TUNING_QUERIES // (2 if vectors.size > LARGE_TABLE_FLOATS else 1)]
     scores, ids = LabelIndex(vectors, k).streamed_topk(queries, k + 1)
     codes = CodeIndex.build(vectors, shuffled, scores[:, k - 1])
     # A label that ties with the first one left out has no claim to its place.

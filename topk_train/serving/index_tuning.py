@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from topk_train.serving.faiss_index import CodeIndex
 
 MIN_CANDIDATES, CANDIDATE_STEP = 32, 1.2
-CONFIDENCE = 1.645  # One-sided 95%: the target should also hold on queries that the tuning never saw.
+# Standard errors to spare, so that the target also holds on new queries. It is wide because misses are rare and come in
+# clumps, and because the cheapest of many settings tends to be a lucky one.
+CONFIDENCE = 3.0
 MISSES_LEFT_TO_PROBING = (0.65, 0.45, 0.25, 0.0)  # Shares of the allowed misses to try; the codes get the rest.
 # In units of one byte of codes scanned.
 COST_PER_CANDIDATE, COST_PER_CANDIDATE_DIM, COST_PER_PROBE = 5000, 40, 4000
