@@ -4,7 +4,7 @@ defaults:
   - _self_
   - data: synthetic
   - model: auto
-  - loss: lk_ranked
+  - loss: auto
   - head: auto
   - optim: default
   - strategy: auto

@@ -2,4 +2,4 @@
 _target_: topk_train.losses.EntropyLk
 name: lk_smooth
 k: ${k}
-smoothing: 0.1
+smoothing: 1.0

@@ -3,7 +3,7 @@ warmup: auto # The share of steps over which the rates rise.
 tables: # Label vectors and feature embeddings; only touched rows are updated.
   name: adagrad # One accumulator a row. Or sgd, or adam.
   lr: auto
-  feature_lr_ratio: 1.0 # The feature embeddings' rate, relative to lr.
+  feature_lr_ratio: auto # The feature embeddings' rate, relative to lr.
   damping: 0.0 # Adagrad treats each label as if it had been pulled by this many rows already.
   weight_decay: 0.0
 dense: # The encoder's other parameters.

@@ -11,7 +11,7 @@ import torch
 from hydra.utils import get_object
 from omegaconf import DictConfig, open_dict
 
-from topk_train.cli.settings import AUTO, choose_model, fill, flatten, plain
+from topk_train.cli.settings import AUTO, fill, flatten, plain, replace_group
 from topk_train.data.assembly import ModelStart
 from topk_train.data.dataset import Dataset
 from topk_train.errors import UserError
@@ -48,6 +48,11 @@ def instantiate(node: DictConfig, group: str, *, without: tuple[str, ...] = (), 
     return call(get_object(options.pop("_target_")), group, **options, **extra)
 
 
+def choose_loss(config: DictConfig, dataset: Dataset) -> None:
+    name, options = defaults.loss_choice(defaults.Statistics.of(dataset), config.head.name == "shortlist")
+    replace_group(config, "loss", name, options)
+
+
 def build_surrogate(config: DictConfig) -> Surrogate:
     return instantiate(config.loss, "loss", without=("name",))
 
@@ -79,7 +84,7 @@ def resolve(config: DictConfig, dataset: Dataset, surrogate: Surrogate, ranks: R
         with open_dict(config):
             config.model = {key: value for key, value in start.encoder.spec().items() if not isinstance(value, dict)}
     elif config.model.kind == AUTO:
-        choose_model(config, defaults.model_name(data))
+        replace_group(config, "model", defaults.model_name(data))
     fill(config, {"data.batch_size": defaults.batch_size(data, config.model.kind)})
     batch = config.data.batch_size
     epochs = None if config.trainer.max_epochs == AUTO else config.trainer.max_epochs
@@ -88,7 +93,8 @@ def resolve(config: DictConfig, dataset: Dataset, surrogate: Surrogate, ranks: R
         "head.name": defaults.head_name(data, surrogate.is_sparse, batch),
         "strategy.name": "single" if ranks.size == 1 else "sharded" if is_sharded else "ddp",
     }
-    fill(config, choices | defaults.settings(data, config.model.kind, surrogate.name, config.k, batch, epochs))
+    fill(config, choices | defaults.model_settings(data, config.model.kind))
+    fill(config, defaults.training_settings(data, plain(config.model), plain(config.loss), config.k, batch, epochs))
     if config.head.name != "shortlist":
         with open_dict(config):
             config.head = {key: config.head[key] for key in START_OPTIONS}

@@ -78,8 +78,9 @@ def build_module(
     return module
 
 
-def _check_combination(config: DictConfig, surrogate: Surrogate) -> None:
-    if config.head.name == "shortlist" and not surrogate.is_sparse:
+def _check_combination(config: DictConfig) -> None:
+    surrogate = None if config.loss.name == settings.AUTO else builders.build_surrogate(config)
+    if config.head.name == "shortlist" and surrogate is not None and not surrogate.is_sparse:
         raise UserError(
             f"head=shortlist needs a sparse loss, and every score counts in {surrogate.name}; use head=auto"
         )
@@ -105,8 +106,7 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
     """
     settings.apply_per_loss(config, overrides)
     settings.check(config)
-    surrogate = builders.build_surrogate(config)
-    _check_combination(config, surrogate)
+    _check_combination(config)
     nodes = {name: node for name, node in config.callbacks.items() if node is not None}
     callbacks: list[pl.Callback] = [builders.instantiate(node, f"callbacks.{name}") for name, node in nodes.items()]
     callbacks += [
@@ -122,6 +122,9 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
         config.device = device.type
         start = None if config.init_from is None else load_model(config.init_from)
         dataset = builders.load_dataset(config, start)
+        if config.loss.name == settings.AUTO:
+            builders.choose_loss(config, dataset)
+        surrogate = builders.build_surrogate(config)
         surrogate.check_labels(dataset.num_labels)
         builders.resolve(config, dataset, surrogate, ranks, start)
         settings.check(config, resolved=True)

@@ -115,11 +115,11 @@ def apply_per_loss(config: DictConfig, overrides: Collection[str]) -> None:
             OmegaConf.update(config, key, value)
 
 
-def choose_model(config: DictConfig, name: str) -> None:
-    """Replace `model=auto` by a model's config, keeping the options that the user has set."""
-    options = {key: value for key, value in config.model.items() if key != "kind" and value != AUTO}
+def replace_group(config: DictConfig, group: str, name: str, options: dict[str, Any] | None = None) -> None:
+    """Replace `group=auto` by the named config with `options`, keeping the options that the user has set."""
+    given = {key: value for key, value in config[group].items() if value != AUTO}
     with open_dict(config):
-        config.model = OmegaConf.merge(OmegaConf.load(CONF / "model" / f"{name}.yaml"), options)
+        config[group] = OmegaConf.merge(OmegaConf.load(CONF / group / f"{name}.yaml"), options or {}, given)
 
 
 def fill(config: DictConfig, values: dict[str, Any]) -> None:

@@ -8,6 +8,8 @@ from topk_train.data.dataset import Dataset
 
 FUSED_FROM_LABELS = 4096
 SHORTLIST_FROM_LABELS = 10_000
+SHALLOW_MODELS = ("bag", "mlp", "hf_frozen", "torchvision_frozen")
+TABLE_ENTRIES = 2**28  # Label and feature vectors shrink to stay near 1 GB.
 DENSE_SCORES = 2**26  # The most scores that a dense loss keeps at once.
 
 
@@ -42,7 +44,7 @@ def model_name(data: Statistics) -> str:
 
 
 def batch_size(data: Statistics, model: str) -> int:
-    if model in ("bag", "mlp", "hf_frozen", "torchvision_frozen"):
+    if model in SHALLOW_MODELS:
         return _power_of_two(data.rows / 150, 16, 512)
     return 32 if model == "hf_finetuned" else 128
 
@@ -59,38 +61,73 @@ def head_name(data: Statistics, is_sparse: bool, batch: int) -> str:
     )
 
 
+def loss_choice(data: Statistics, must_be_sparse: bool) -> tuple[str, dict[str, float]]:
+    """With many labels a row, p is flat near its top: little of the gradient is sparse, and a smooth loss wins."""
+    if data.labels_per_row >= 8 and data.labels < SHORTLIST_FROM_LABELS and not must_be_sparse:
+        return "lk_smooth", {"smoothing": 4.0}
+    return "lk_ranked", {}
+
+
 def shortlist_settings(labels: int, batch: int) -> dict[str, Any]:
     """Routing, scoring and upkeep each grow with about the square root of the label count."""
-    size = max(4, min(labels // 4, round(math.sqrt(labels) / 4)))
     steps = math.sqrt(labels) * 256 / batch
     return {
-        "head.cluster_size": size,
-        "head.recluster_every": max(20, round(steps)),
-        "head.refresh_every": max(2, round(steps / 16)),
-        "head.audit_every": max(10, round(steps / 4)),
+        "head.cluster_size": max(4, min(labels // 8, round(32 + math.sqrt(labels) / 5))),
+        "head.recluster_every": max(100, round(steps)),
+        "head.refresh_every": max(16, round(steps / 6)),
+        "head.audit_every": max(25, round(steps / 4)),
     }
 
 
-def settings(data: Statistics, model: str, loss: str, k: int, batch: int, epochs: float | None) -> dict[str, Any]:
-    """By config key. `epochs` is the user's choice, if there is one."""
-    is_shallow = model in ("bag", "mlp", "hf_frozen", "torchvision_frozen")
-    is_probabilistic = loss in ("cross_entropy", "bce")
-    chosen_epochs = (
-        max(4, min(30, math.ceil(900 * batch / data.rows))) if is_shallow else 10 if data.kind == "image" else 1
-    )
-    rate = 0.02 if model != "mlp" else 0.03
+def _bag_settings(data: Statistics) -> dict[str, Any]:
+    is_large = data.labels >= SHORTLIST_FROM_LABELS
+    # With this much evidence for each feature, a linear model is the limit, and overfitting is not.
+    is_rich = data.rows * data.labels_per_row >= 100 * data.features and data.features_per_row > 1
+    room = TABLE_ENTRIES / (data.labels + data.features)
     return {
-        "model.dim": 256,
-        "model.dropout": 0.2,
-        "model.feature_dropout": 0.1,
-        "model.rectify": False,
+        "model.dim": _power_of_two(room, 64, 256 if is_large or is_rich else 512),
+        "model.dropout": 0.3,
+        "model.feature_dropout": 0.0 if is_large else 0.1,
+        "model.rectify": is_rich,
+    }
+
+
+def _epochs(data: Statistics, model: str, batch: int, is_rich: bool) -> int:
+    if model not in SHALLOW_MODELS:
+        return 10 if data.kind == "image" else 1
+    usual = 12 if is_rich else 6 if model == "bag" and data.rows < 10**6 else 4
+    return max(usual, min(30, math.ceil(300 * batch / data.rows)))
+
+
+def model_settings(data: Statistics, model: str) -> dict[str, Any]:
+    return _bag_settings(data) if model == "bag" else {}
+
+
+def training_settings(
+    data: Statistics, model: dict[str, Any], loss: dict[str, Any], k: int, batch: int, epochs: float | None
+) -> dict[str, Any]:
+    """By config key, given the resolved `model` and `loss`. `epochs` is the user's choice, if there is one."""
+    kind, is_shallow = model["kind"], model["kind"] in SHALLOW_MODELS
+    is_large = data.labels >= SHORTLIST_FROM_LABELS
+    # Adagrad moves a row by about rate × √dim.
+    rate = (0.4 if is_large else 0.32) / math.sqrt(model["dim"]) if kind == "bag" else 0.03
+    # The hinges have a margin of 1. A softmax needs wider scores, in proportion to its temperature.
+    is_soft = loss["name"] in ("cross_entropy", "bce", "lk_smooth")
+    temperature = loss.get("smoothing", 1.0) if is_soft else 1.0
+    widening = max(1.0, 2.5 * temperature) if is_soft else 1.0
+    if kind == "mlp" and model["depth"] == 0:
+        widening *= 4  # Inputs of norm 1 cannot grow, so the label vectors must make the whole margin.
+    chosen_epochs = _epochs(data, kind, batch, model.get("rectify", False))
+    return {
         "head.init": "mean" if is_shallow else "text" if data.kind == "text" else "random",
-        "head.init_norm": 0.3 * (10 if is_probabilistic and is_shallow else 1),
-        "optim.tables.lr": rate * (5 if is_probabilistic else 1),
-        "optim.dense.lr": 5e-5 if model == "hf_finetuned" else 2e-3,
+        "head.init_norm": 0.5 * widening,
+        "optim.tables.lr": rate * widening,
+        "optim.tables.feature_lr_ratio": (2.0 if is_large and kind == "bag" else 1.0) / max(1.0, temperature),
+        "optim.dense.lr": 5e-5 if kind == "hf_finetuned" else 2e-3,
         "optim.warmup": 0.0 if is_shallow else 0.05,
         "trainer.max_epochs": chosen_epochs,
-        "trainer.check_val_every_n_epoch": math.ceil((epochs or chosen_epochs) / 10),
+        # Exact validation scores every label, which at large sizes costs a good part of an epoch.
+        "trainer.check_val_every_n_epoch": math.ceil((epochs or chosen_epochs) / (3 if is_large else 10)),
         "checkpoint.monitor": "val/regret" if data.knows_p else f"val/r@{k}",
         **shortlist_settings(data.labels, batch),
     }
