@@ -62,9 +62,12 @@ def _together(action: Callable[[], None], ranks: Ranks, device: torch.device, dr
         cause = error
     if ranks.max(torch.tensor(int(cause is not None), device=device)):
         shutil.rmtree(draft, ignore_errors=True)
+        # Any rank's message may be the one that the user sees, so each learns the cause.
+        own = torch.tensor(list(b"" if cause is None else str(cause).encode(errors="replace")), dtype=torch.uint8)
+        text = next((bytes(part.tolist()).decode() for part in ranks.gather_uneven(own.to(device)) if len(part)), "")
         raise UserError(
-            f"cannot write a checkpoint in {draft.parent}: {cause or 'another rank failed'}. Earlier checkpoints are "
-            "intact: free some space, and run again with resume=auto"
+            f"cannot write a checkpoint in {draft.parent}: {text}. Earlier checkpoints are intact: free some space, "
+            "and run again with resume=auto"
         ) from cause
 
 

@@ -1,5 +1,6 @@
 """The loggers that `conf/logger` selects. Each is made on rank 0 alone."""
 
+import logging
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from pytorch_lightning.loggers import CSVLogger, Logger
 
 from topk_train.data.dataset import Dataset
 from topk_train.training.run import RunResult
+
+log = logging.getLogger(__name__)
 
 
 class Publisher(ABC):
@@ -18,9 +21,18 @@ class Publisher(ABC):
         """Called once, when the run's folder is complete."""
 
 
+class _MetricsFile(CSVLogger):
+    def save(self) -> None:
+        # Lightning also saves after an error, which a second one must not hide. Checkpoints hold the same figures.
+        try:
+            super().save()
+        except OSError as error:
+            log.warning("Cannot write metrics.csv: %s.", error.strerror)
+
+
 def csv_loggers(output_dir: Path, config: dict[str, Any], is_resumed: bool) -> list[Logger]:
     """Writes `metrics.csv` in the run's folder."""
-    return [CSVLogger(output_dir, name="", version="", flush_logs_every_n_steps=10**9)]
+    return [_MetricsFile(output_dir, name="", version="", flush_logs_every_n_steps=10**9)]
 
 
 def finish_loggers(loggers: list[Logger], result: RunResult, dataset: Dataset) -> None:

@@ -5,6 +5,7 @@ import logging
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,14 +41,15 @@ class RunLogger(WandbLogger, Publisher):
         self.run, self.folder, self.k, self.uploads_model = run, folder, k, log_model
         # A sweep over k needs a metric whose name stays the same.
         self.aliases = {f"top{k}_error": "topk_error", f"r@{k}": "r@k", f"p@{k}": "p@k"}
-        self.is_open = True
+        self.is_open, self.has_failed = True, False
         run.define_metric(STEP)
         run.define_metric("*", step_metric=STEP)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         parts = ((*key.partition("/"), value) for key, value in metrics.items())
         aliased = {f"{stage}/{self.aliases[name]}": value for stage, _, name, value in parts if name in self.aliases}
-        self.run.log({**metrics, **aliased} | ({} if step is None else {STEP: step}))
+        with self._survivable():
+            self.run.log({**metrics, **aliased} | ({} if step is None else {STEP: step}))
 
     def finalize(self, status: str) -> None:
         if status == "failed":
@@ -56,17 +58,29 @@ class RunLogger(WandbLogger, Publisher):
     def publish(self, result: RunResult, dataset: Dataset) -> None:
         import wandb
 
-        self.run.log(charts(result, dataset, self.k, self.folder / "report.html"))
-        if self.uploads_model and (self.folder / "model").is_dir():
-            artifact = wandb.Artifact(f"model-{self.run.id}", type="model", metadata=result.metrics)
-            artifact.add_dir(str(self.folder / "model"), skip_cache=True)
-            self.run.log_artifact(artifact)
+        with self._survivable():
+            if self.uploads_model and (self.folder / "model").is_dir():
+                artifact = wandb.Artifact(f"model-{self.run.id}", type="model", metadata=result.metrics)
+                artifact.add_dir(str(self.folder / "model"), skip_cache=True)
+                self.run.log_artifact(artifact)
+            self.run.log(charts(result, dataset, self.k, self.folder / "report.html"))
         self._close(exit_code=0)
 
     def _close(self, exit_code: int) -> None:
         if self.is_open:
             self.is_open = False
-            self.run.finish(exit_code)
+            with self._survivable():
+                self.run.finish(exit_code)
+
+    @contextmanager
+    def _survivable(self) -> Iterator[None]:
+        """wandb's helper process can die, and its errors then have no common type."""
+        try:
+            yield
+        except Exception as error:
+            if not self.has_failed:
+                log.warning("wandb has failed (%r), and its run is incomplete; metrics.csv has all figures.", error)
+            self.has_failed = True
 
 
 def _earlier_id(path: Path) -> str | None:

@@ -1,0 +1,29 @@
+#!/bin/bash
+# Trains with one task for each device, and requeues itself until the run is complete:
+#
+#   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 scripts/train.sbatch experiment=lk_wordnet
+#
+# Options before the script's name replace those below, and those after it are the trainer's. Submit it with the
+# project's Python on PATH, or in $PYTHON. The run's folder is outputs/slurm-JOB_ID.
+#
+#SBATCH --job-name=topk_train
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=1
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
+
+cpus=${SLURM_CPUS_PER_TASK:-1}
+export OMP_NUM_THREADS=$cpus
+
+srun --kill-on-bad-exit --cpus-per-task="$cpus" "${PYTHON:-python}" -m topk_train \
+    trainer.num_nodes="$SLURM_JOB_NUM_NODES" trainer.devices="$SLURM_NTASKS_PER_NODE" resume=auto "$@"
+status=$?
+
+# The time limit is near, and the trainer has saved. After a pre-emption, Slurm requeues the job by itself.
+if ((status == 128 + $(kill -l USR1))); then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
