@@ -20,7 +20,7 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@](?!\d+(\.\d+)?\Z)|\s*[=@]")
 
 
 @contextmanager
-def open_output(path: Path | None) -> Iterator[IO[bytes]]:
+def open_output(path: Path | None) -> Iterator[Any]:
     """Standard output for None. A file appears only once it is complete; a name ending in .gz is compressed."""
     if path is None:
         yield sys.stdout.buffer
