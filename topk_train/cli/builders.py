@@ -49,8 +49,10 @@ def instantiate(node: DictConfig, group: str, *, without: tuple[str, ...] = (), 
 
 
 def choose_loss(config: DictConfig, dataset: Dataset) -> None:
-    name, options = defaults.loss_choice(defaults.Statistics.of(dataset), config.head.name == "shortlist")
-    replace_group(config, "loss", name, options)
+    data = defaults.Statistics.of(dataset)
+    if config.loss.name == AUTO:
+        replace_group(config, "loss", *defaults.loss_choice(data, config.head.name == "shortlist"))
+    fill(config, defaults.loss_settings(data))
 
 
 def build_surrogate(config: DictConfig) -> Surrogate:
@@ -85,7 +87,8 @@ def resolve(config: DictConfig, dataset: Dataset, surrogate: Surrogate, ranks: R
             config.model = {key: value for key, value in start.encoder.spec().items() if not isinstance(value, dict)}
     elif config.model.kind == AUTO:
         replace_group(config, "model", defaults.model_name(data))
-    fill(config, {"data.batch_size": defaults.batch_size(data, config.model.kind)})
+    uses_idf = getattr(dataset.featurizer, "idf", None) is not None
+    fill(config, {"data.batch_size": defaults.batch_size(data, config.model.kind), "data.idf": uses_idf})
     batch = config.data.batch_size
     epochs = None if config.trainer.max_epochs == AUTO else config.trainer.max_epochs
     is_sharded = config.strategy.name == "sharded" or data.labels >= defaults.SHORTLIST_FROM_LABELS

@@ -122,8 +122,7 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
         config.device = device.type
         start = None if config.init_from is None else load_model(config.init_from)
         dataset = builders.load_dataset(config, start)
-        if config.loss.name == settings.AUTO:
-            builders.choose_loss(config, dataset)
+        builders.choose_loss(config, dataset)
         surrogate = builders.build_surrogate(config)
         surrogate.check_labels(dataset.num_labels)
         builders.resolve(config, dataset, surrogate, ranks, start)
@@ -154,6 +153,9 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
             )
             loss = {key: value for key, value in settings.plain(config.loss).items() if key != "_target_"}
             result = export(folder / "model", module, dataset, result, keeper.best, retrieval, loss)
+            is_exact = result.index.startswith("exact")
+            settings.fill(config, {"callbacks.retrieval.kind": "exact" if is_exact else "ivfpq"})
+            write_text(folder / "config.yaml", OmegaConf.to_yaml(config, resolve=True))
         write_metrics(folder / "metrics.json", result.metrics)
         if save_model:
             write_report(folder / "report.html", result, dataset, settings.plain(config), as_read)

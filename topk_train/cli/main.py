@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +44,18 @@ def explain(error: BaseException) -> str | None:
     return str(error) if isinstance(error, OSError) else None
 
 
+def _refuse_shadowed_configs(flags: list[str]) -> None:
+    """Hydra would silently prefer the built-in config to the user's own of the same name."""
+    for flag, folder in pairwise(part for item in flags for part in item.split("=", 1)):
+        for path in Path(folder).glob("*/*.yaml") if flag in ("--config-dir", "-cd") else ():
+            built_in = CONF / path.relative_to(folder)
+            if built_in.exists() and not built_in.samefile(path):
+                raise UserError(f"{path} has the name of a built-in config, which would be used instead; rename it")
+
+
 def _run(arguments: list[str]) -> None:
     line = parse(arguments)
+    _refuse_shadowed_configs(line.flags)
     failures: list[Exception] = []
 
     def task(config: DictConfig) -> Any:

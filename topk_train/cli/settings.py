@@ -45,6 +45,8 @@ NULLABLE = {
     "trainer.max_steps", "trainer.gradient_clip_val", "checkpoint.patience", "checkpoint.every_n_steps",
     "checkpoint.every_minutes",
 }  # fmt: skip
+# The functions that these groups configure refuse unknown options themselves.
+SELF_CHECKING = ("data", "model", "loss", "head", "strategy", "logger", "callbacks", "per_loss")
 BELOW_ONE = ("optim.warmup", "optim.dense.momentum")
 CHOICES = {
     "label_reduction": ("mean", "sum"),
@@ -92,7 +94,7 @@ def check(config: DictConfig, *, resolved: bool = False) -> None:
     config.trainer.precision = SHORT_PRECISIONS.get(str(config.trainer.precision), config.trainer.precision)
     known = _known_keys()
     for key, value in flatten(plain(config)):
-        if key.split(".")[0] in ("trainer", "checkpoint", "optim") and key not in known:
+        if key not in known and key.split(".")[0] not in SELF_CHECKING:
             raise UserError(f"there is no option {key}; `--help` lists the options")
         if value == "None" and key in NULLABLE:  # A wandb sweep writes null so.
             OmegaConf.update(config, key, None)

@@ -68,6 +68,10 @@ def loss_choice(data: Statistics, must_be_sparse: bool) -> tuple[str, dict[str, 
     return "lk_ranked", {}
 
 
+def loss_settings(data: Statistics) -> dict[str, Any]:
+    return {"loss.offset": math.log((data.labels_per_row + 0.01) / max(1, data.labels - data.labels_per_row))}
+
+
 def shortlist_settings(labels: int, batch: int) -> dict[str, Any]:
     """Routing, scoring and upkeep each grow with about the square root of the label count."""
     steps = math.sqrt(labels) * 256 / batch
