@@ -50,7 +50,7 @@ def fused_step(weight: torch.Tensor, batch: int) -> Callable[[], None]:
 
 
 def dense_step(weight: torch.Tensor, batch: int, loss: Callable[..., torch.Tensor] | None = None) -> Callable[[], None]:
-    """Plain torch: `loss(hidden, weight, target)`, by default cross-entropy on all scores, and torch's fastest AdamW."""
+    """Plain torch: `loss(hidden, weight, target)`, by default dense cross-entropy, and fused AdamW."""
     weight = torch.nn.Parameter(weight.clone())
     optimizer = torch.optim.AdamW([weight], fused=True)
 

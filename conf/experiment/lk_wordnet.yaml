@@ -6,3 +6,9 @@ defaults:
   - override /model: bag
   - override /loss: lk
   - override /head: fused
+
+model:
+  dim: 384
+trainer:
+  max_epochs: 4
+  check_val_every_n_epoch: 2

@@ -96,7 +96,7 @@ def resolve(config: DictConfig, dataset: Dataset, surrogate: Surrogate, ranks: R
         "head.name": defaults.head_name(data, surrogate.is_sparse, batch),
         "strategy.name": "single" if ranks.size == 1 else "sharded" if is_sharded else "ddp",
     }
-    fill(config, choices | defaults.model_settings(data, config.model.kind))
+    fill(config, choices | defaults.model_settings(data, plain(config.model), epochs))
     fill(config, defaults.training_settings(data, plain(config.model), plain(config.loss), config.k, batch, epochs))
     if config.head.name != "shortlist":
         with open_dict(config):

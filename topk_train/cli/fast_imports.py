@@ -9,7 +9,7 @@ UNUSED = ("torchvision", "scipy", "matplotlib", "transformers", "torchaudio")
 
 
 def import_lightning() -> None:
-    """Lightning imports torchmetrics, which imports every optional package that it finds, for metrics that we never use.
+    """Lightning imports torchmetrics, which imports every optional package it finds, for metrics we never use.
 
     Only our own process does this: a program that imports the library keeps all of torchmetrics.
     """

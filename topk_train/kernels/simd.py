@@ -1,4 +1,4 @@
-"""Vector operations for numba kernels, where LLVM does not find them by itself. Portable IR, for float32 and float64."""
+"""Vector operations that LLVM does not find by itself in numba kernels. Portable IR, for float32 and float64."""
 
 from typing import Any
 

@@ -9,6 +9,7 @@ from topk_train.data.dataset import Dataset
 FUSED_FROM_LABELS = 4096
 SHORTLIST_FROM_LABELS = 10_000
 SHALLOW_MODELS = ("bag", "mlp", "hf_frozen", "torchvision_frozen")
+BAG_EPOCHS = 6
 TABLE_ENTRIES = 2**28  # Label and feature vectors shrink to stay near 1 GB.
 DENSE_SCORES = 2**26  # The most scores that a dense loss keeps at once.
 
@@ -83,14 +84,20 @@ def shortlist_settings(labels: int, batch: int) -> dict[str, Any]:
     }
 
 
-def _bag_settings(data: Statistics) -> dict[str, Any]:
+def _brevity(epochs: float | None) -> float:
+    """From 1 for a full run down to 0.5. A short run cannot overfit, so it gets less dropout and a higher rate."""
+    return 1.0 if epochs is None else min(1.0, max(0.5, math.sqrt(epochs / BAG_EPOCHS)))
+
+
+def _bag_settings(data: Statistics, dim: int | None, epochs: float | None) -> dict[str, Any]:
     is_large = data.labels >= SHORTLIST_FROM_LABELS
     # With this much evidence for each feature, a linear model is the limit, and overfitting is not.
     is_rich = data.rows * data.labels_per_row >= 100 * data.features and data.features_per_row > 1
     room = TABLE_ENTRIES / (data.labels + data.features)
+    dim = dim or _power_of_two(room, 64, 256 if is_rich else 512)
     return {
-        "model.dim": _power_of_two(room, 64, 256 if is_large or is_rich else 512),
-        "model.dropout": 0.3,
+        "model.dim": dim,
+        "model.dropout": round(min(0.5, 0.3 + dim / 2560) * _brevity(epochs), 3) if is_large else 0.3,
         "model.feature_dropout": 0.0 if is_large else 0.1,
         "model.rectify": is_rich,
     }
@@ -99,12 +106,15 @@ def _bag_settings(data: Statistics) -> dict[str, Any]:
 def _epochs(data: Statistics, model: str, batch: int, is_rich: bool) -> int:
     if model not in SHALLOW_MODELS:
         return 10 if data.kind == "image" else 1
-    usual = 12 if is_rich else 6 if model == "bag" and data.rows < 10**6 else 4
+    usual = 12 if is_rich else BAG_EPOCHS if model == "bag" and data.rows < 10**6 else 4
     return max(usual, min(30, math.ceil(300 * batch / data.rows)))
 
 
-def model_settings(data: Statistics, model: str) -> dict[str, Any]:
-    return _bag_settings(data) if model == "bag" else {}
+def model_settings(data: Statistics, model: dict[str, Any], epochs: float | None) -> dict[str, Any]:
+    """`model` is its config, which may still hold an `auto`."""
+    if model["kind"] != "bag":
+        return {}
+    return _bag_settings(data, None if model["dim"] == "auto" else model["dim"], epochs)
 
 
 def training_settings(
@@ -113,8 +123,10 @@ def training_settings(
     """By config key, given the resolved `model` and `loss`. `epochs` is the user's choice, if there is one."""
     kind, is_shallow = model["kind"], model["kind"] in SHALLOW_MODELS
     is_large = data.labels >= SHORTLIST_FROM_LABELS
-    # Adagrad moves a row by about rate × √dim.
-    rate = (0.4 if is_large else 0.32) / math.sqrt(model["dim"]) if kind == "bag" else 0.03
+    # With few rows a label, a label's start is better than its first steps: let the features do most of the learning.
+    is_thin = is_large and kind == "bag"
+    stride = 0.24 / _brevity(epochs) if is_thin else 0.32
+    rate = stride / math.sqrt(model["dim"]) if kind == "bag" else 0.03  # Adagrad moves a row by about rate × √dim.
     # The hinges have a margin of 1. A softmax needs wider scores, in proportion to its temperature.
     is_soft = loss["name"] in ("cross_entropy", "bce", "lk_smooth")
     temperature = loss.get("smoothing", 1.0) if is_soft else 1.0
@@ -124,9 +136,9 @@ def training_settings(
     chosen_epochs = _epochs(data, kind, batch, model.get("rectify", False))
     return {
         "head.init": "mean" if is_shallow else "text" if data.kind == "text" else "random",
-        "head.init_norm": 0.5 * widening,
+        "head.init_norm": (0.4 if is_thin else 0.5) * widening,
         "optim.tables.lr": rate * widening,
-        "optim.tables.feature_lr_ratio": (2.0 if is_large and kind == "bag" else 1.0) / max(1.0, temperature),
+        "optim.tables.feature_lr_ratio": (4.5 if is_thin else 1.0) / max(1.0, temperature),
         "optim.dense.lr": 5e-5 if kind == "hf_finetuned" else 2e-3,
         "optim.warmup": 0.0 if is_shallow else 0.05,
         "trainer.max_epochs": chosen_epochs,

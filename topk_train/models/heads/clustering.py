@@ -1,7 +1,7 @@
 """Balanced spherical k-means of label vectors.
 
 The longest vectors make up most of the support, so they get the costlier and much better clustering: flat, weighted
-by length, and continued from the last one. The others are clustered in two levels, at about the square root of the cost.
+by length, and continued from the last one. The others are clustered in two levels, at a far lower cost.
 """
 
 import math

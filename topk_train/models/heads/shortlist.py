@@ -25,7 +25,7 @@ MOST_THINNING = 4
 class ShortlistSource(LinearSource):
     """A row's candidates, scored with live weights: its routed clusters, the batch's shared labels, and its own.
 
-    The shared labels are true labels of the batch, thinned out to SHARED_LABELS so that a step stays linear in its rows.
+    The shared labels are true labels of the batch, thinned to SHARED_LABELS so that a step is linear in its rows.
     """
 
     is_exact = False
