@@ -17,11 +17,11 @@ head:
   init: random
   init_norm: 0.1
 optim:
-  tables: { name: adagrad, lr: 0.1 }
+  tables: { name: adagrad, lr: 0.3 }
 trainer:
   max_epochs: 5
   check_val_every_n_epoch: 5
 
 per_loss:
   cross_entropy:
-    optim: { tables: { lr: 0.5 } }
+    optim: { tables: { lr: 1.5 } }
