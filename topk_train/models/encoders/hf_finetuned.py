@@ -23,8 +23,8 @@ class FinetunedTextEncoder(Encoder):
         if pooling not in POOLINGS or not scale > 0:
             raise UserError(f"model needs a pooling among {POOLINGS} and scale > 0; got {pooling!r} and {scale}")
         self.pooling, self.scale = pooling, scale
-        self.network: Any = build_network(architecture)
-        self.dim = self.network.config.hidden_size
+        network: Any = build_network(architecture)
+        self.network, self.dim = network, network.config.hidden_size
 
     @classmethod
     def for_dataset(
