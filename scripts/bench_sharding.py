@@ -84,9 +84,12 @@ def measure(labels: int, ranks: int, steps: int, overrides: list[str]) -> dict[s
 
 
 def estimate(measured: dict[str, float], labels: int) -> None:
-    """Scales the two-rank figures. Of the embeddings, a rank hands over its own rows, and gradients for all rows."""
+    """Scales the two-rank figures, where a rank hands over the embeddings of half the batch.
+
+    The measured encoder has no weights. One that has adds an all-reduce of the embeddings' gradients, counted here.
+    """
     row_bytes = 4 * DIM
-    other = measured["bytes"] / BATCH - 1.5 * row_bytes
+    other = measured["bytes"] / BATCH - row_bytes / 2
     payload = LARGE_BATCH * (row_bytes * (1 + 1 / LARGE_RANKS) + other)
     # A ring all-reduce sends twice its payload, and a ring all-gather its payload once for every other rank.
     least = LARGE_BATCH * (3 * row_bytes + 2 * other)

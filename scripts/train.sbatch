@@ -10,7 +10,7 @@
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
 #SBATCH --time=04:00:00
-#SBATCH --signal=USR1@300
+#SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -u
@@ -18,12 +18,22 @@ set -u
 cpus=${SLURM_CPUS_PER_TASK:-1}
 export OMP_NUM_THREADS=$cpus
 
+# The warning comes to this script, since the exit code of srun does not tell it from a scancel. srun passes it on.
+is_warned=false
+trap 'is_warned=true; kill -USR1 "$step"' USR1
+# After a pre-emption, Slurm requeues the job by itself. Stay until the trainer has saved.
+trap 'is_warned=false' TERM
+
 srun --kill-on-bad-exit --cpus-per-task="$cpus" "${PYTHON:-python}" -m topk_train \
-    trainer.num_nodes="$SLURM_JOB_NUM_NODES" trainer.devices="$SLURM_NTASKS_PER_NODE" resume=auto "$@"
+    trainer.num_nodes="$SLURM_JOB_NUM_NODES" trainer.devices="$SLURM_NTASKS_PER_NODE" resume=auto "$@" &
+step=$!
+while kill -0 "$step" 2>/dev/null; do
+    wait "$step" # Each trap interrupts this.
+done
+wait "$step"
 status=$?
 
-# The time limit is near, and the trainer has saved. After a pre-emption, Slurm requeues the job by itself.
-if ((status == 128 + $(kill -l USR1))); then
+if $is_warned && ((status != 0)); then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

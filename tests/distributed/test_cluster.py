@@ -131,7 +131,7 @@ def test_the_sbatch_script_requeues_after_a_warning_and_after_a_preemption(slurm
         assert condition(), log.read_text()
 
     wait_until(latest)
-    slurm("scancel", "--signal=USR1", job)  # What Slurm sends before the time limit.
+    slurm("scancel", "--batch", "--signal=USR1", job)  # What Slurm sends before the time limit.
     wait_until(lambda: "Resuming" in log.read_text())
     before = latest()
     wait_until(lambda: latest() != before)
@@ -145,8 +145,9 @@ def test_the_sbatch_script_requeues_after_a_warning_and_after_a_preemption(slurm
 
 
 def test_srun_with_a_wrong_world_size_says_so_once(slurm, tmp_path):
-    output = finished([*slurm.prefix, "srun", "--kill-on-bad-exit", "--ntasks=2", *TRAIN], tmp_path, code=1)
-    assert output.count("but srun has started 2 on 1 node(s)") == 1
+    with started([*slurm.prefix, "srun", "--kill-on-bad-exit", "--ntasks=2", *TRAIN], tmp_path) as srun:
+        assert srun.wait(TIMEOUT_SECONDS) != 0
+    assert (tmp_path / "log").read_text().count("but srun has started 2 on 1 node(s)") == 1
 
 
 def test_a_submitit_trial_on_two_tasks_is_requeued(slurm, tmp_path):

@@ -10,14 +10,22 @@ from tests.distributed.commands import QUICK, ROOT, TRAIN, finished, shard_files
 
 def test_a_multirun_makes_one_folder_for_each_trial(tmp_path):
     shutil.copy(ROOT / "data" / "samples" / "kitchen.csv", tmp_path / "my (1).csv")
-    data = ["data=files", "data.train=my (1).csv", "model.dim=8", "trainer.max_epochs=2", "device=cpu"]
+    data = [
+        "data=files",
+        "data.train=my (1).csv",
+        "model.dim=8",
+        "seed=${hydra:job.num}",
+        "trainer.max_epochs=2",
+        "device=cpu",
+    ]
     output = finished(
         [*TRAIN, *data, "-m", "k=1,2", "trainer.devices=2", "strategy=sharded", "output_dir=runs"], tmp_path
     )
     runs = sorted(path.parent for path in tmp_path.rglob("config.yaml"))
     assert runs == [tmp_path / "runs" / "0", tmp_path / "runs" / "1"]
     for k, run in enumerate(runs, 1):
-        assert yaml.safe_load((run / "config.yaml").read_text())["k"] == k
+        config = yaml.safe_load((run / "config.yaml").read_text())
+        assert (config["k"], config["loss"]["k"], config["seed"]) == (k, k, k - 1)
         assert len(shard_files(run)) == 2 and (run / "model").is_dir()
     assert output.count("Trained in") == 2
     assert not {"multirun", "outputs"} & {path.name for path in tmp_path.iterdir()}

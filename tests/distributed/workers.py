@@ -5,14 +5,12 @@ import multiprocessing
 import os
 import signal
 import tempfile
-import threading
 import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
 import torch.distributed as dist
-from tqdm import tqdm
 
 from topk_train.errors import UserError
 from topk_train.parallel.job import keep_to_loopback
@@ -22,7 +20,8 @@ TIMEOUT_SECONDS = 180
 
 def _serve(pipe):
     gc.freeze()
-    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leak.
+    # tqdm and numba make semaphores, which have names that a killed process would leak unless the method is "fork".
+    multiprocessing.set_start_method("fork", force=True)
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_DFL)
     while True:

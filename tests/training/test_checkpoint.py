@@ -4,15 +4,18 @@ import json
 import resource
 import shutil
 import signal
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from tests.distributed.jobs import assert_same_tensors, dense_rows, placed, train, untimed, with_all_state, with_signal
 from topk_train.errors import UserError
 from topk_train.parallel.signals import Preempted
 from topk_train.training import tensor_files
-from topk_train.training.checkpoint import list_checkpoints
+from topk_train.training.checkpoint import VECTORS, list_checkpoints
 from topk_train.training.tensor_files import TensorFile, write_tensors
 
 
@@ -156,3 +159,18 @@ def test_only_the_rows_that_are_read_are_checked(tmp_path, monkeypatch):
     assert TensorFile(path).read("rows", range(1, 4)).equal(rows[1:4])
     with pytest.raises(ValueError, match="checksum"):
         TensorFile(path).read("rows", range(3, 5))
+
+
+def test_format_1_still_resumes(tmp_path):
+    """Two sharded ranks wrote this checkpoint. Never write it anew: users' checkpoints do not change either."""
+    saved = Path(__file__).parent / "checkpoint_format_1"
+    config = placed(with_all_state(), tmp_path / "loaded", resume=str(saved))
+    identity = json.loads((saved / "state.json").read_text())["identity"]
+    config.merge_with_dotlist([f"{key}={value}" for key, value in identity.items() if key.startswith("model.")])
+    config.trainer.max_steps = 7  # Its step, so that nothing is trained.
+    shards = [load_file(saved / f"labels-{labels}.safetensors") for labels in ("0-25", "25-50")]
+    rows = {name: np.concatenate([shard[name] for shard in shards]) for name in shards[0] if name.startswith(VECTORS)}
+    assert_same_tensors([train(config)], load_file(saved / "shared.safetensors") | rows)
+
+    config.trainer.max_steps = None
+    assert train(placed(config, tmp_path / "continued")).metrics["train/steps"] == 20

@@ -1,15 +1,17 @@
 """`python -m topk_train`: trains, tests and saves a model."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from topk_train.cli import settings
 from topk_train.cli.rank import train_rank
@@ -78,10 +80,18 @@ def _wait_for_first(placement: Placement | None) -> None:
             text_of_first("done", placement, GRACE_SECONDS / 60)
 
 
+def _portable(config: DictConfig) -> Any:
+    """For ranks without Hydra: `${now:…}` and the like get one value for all, and references such as `${k}` stay."""
+    for key, value in settings.flatten(OmegaConf.to_container(config)):
+        if re.search(r"\$\{[\w.]+:", str(value)):
+            found = OmegaConf.select(config, key)
+            OmegaConf.update(config, key, OmegaConf.to_object(found) if OmegaConf.is_config(found) else found)
+    return OmegaConf.to_container(config)
+
+
 def run(config: DictConfig) -> None:
     overrides, placement = list(HydraConfig.get().overrides.task), find_placement()
     with _one_message(placement):
-        settings.apply_per_loss(config, overrides)
         _check(config, placement)
         try:
             with _run_folder(config, placement) as folder:
@@ -89,7 +99,7 @@ def run(config: DictConfig) -> None:
                 if is_requeued() and config.resume is not None and any(folder.glob("checkpoints/step-*")):
                     config.resume = "auto"  # The job has got past the checkpoint that it started from.
                 if placement is None and config.trainer.devices > 1:
-                    task = json.dumps({"config": settings.plain(config), "overrides": overrides})
+                    task = json.dumps({"config": _portable(config), "overrides": overrides})
                     launch([sys.executable, "-m", "topk_train.cli.rank"], config.trainer.devices, task)
                 else:
                     train_rank(config, overrides, is_first=placement is None or placement.rank == 0)
