@@ -8,7 +8,7 @@ cluster_size: auto
 probes: 8 # Clusters scored per row at the start.
 max_probes: 16
 min_support_found: 0.5 # Probes rise while audits find less of the exact support than this.
-max_candidates: 32 # The most labels that a row pushes down.
+max_candidates: auto # The most labels that a row pushes down.
 recluster_every: auto # Steps.
 refresh_every: auto # Steps between updates of the centroids.
 audit_every: auto # Steps.

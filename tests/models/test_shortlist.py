@@ -49,7 +49,7 @@ def test_a_row_keeps_its_own_labels_when_the_shared_ones_are_thinned(monkeypatch
     found = (
         shortlist(weight)
         .training_source(SURROGATES["lk"], hidden, truth)
-        .candidates(SURROGATES["l2"].keep(0)._replace(count=200))
+        .candidates(SURROGATES["l2"].keep(0)._replace(size=200))
     )
     for ids, scores, true, row in zip(found.ids, found.scores, truth.ids, hidden, strict=True):
         offered = ids[ids >= 0]

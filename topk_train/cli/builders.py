@@ -14,6 +14,7 @@ from omegaconf import DictConfig, open_dict
 from topk_train.cli.settings import AUTO, fill, flatten, plain, replace_group
 from topk_train.data.assembly import ModelStart
 from topk_train.data.dataset import Dataset
+from topk_train.data.pretrained import PretrainedFeaturizer
 from topk_train.errors import UserError
 from topk_train.losses.surrogate import Surrogate
 from topk_train.models.continuation import continued_encoder
@@ -66,17 +67,17 @@ def load_dataset(config: DictConfig, start: SavedModel | None = None) -> Dataset
         extra["start"] = ModelStart(start.featurizer, names)
     dataset: Dataset = instantiate(config.data, "data", without=("batch_size",), **extra)
     if start is not None and "start" not in extra:
-        if list(dataset.label_names or range(dataset.num_labels)) != list(
-            start.label_names or range(len(start.label_vectors))
-        ):
-            raise UserError(
-                "init_from: this data has other labels than the model; only files and WordNet can add labels"
-            )
-        if dataset.featurizer.kind != start.featurizer.kind or getattr(dataset.featurizer, "width", 0) != getattr(
-            start.featurizer, "width", 0
-        ):
-            raise UserError("init_from: this data has other inputs than the model was trained on")
+        _check_same_task(dataset, start)
     return dataset
+
+
+def _check_same_task(dataset: Dataset, start: SavedModel) -> None:
+    names = dataset.label_names or range(dataset.num_labels)
+    if list(names) != list(start.label_names or range(len(start.label_vectors))):
+        raise UserError("init_from: this data has other labels than the model; only files and WordNet can add labels")
+    new, old = ((item.kind, getattr(item, "width", None)) for item in (dataset.featurizer, start.featurizer))
+    if new != old and not isinstance(start.featurizer, PretrainedFeaturizer):
+        raise UserError("init_from: this data has other inputs than the model was trained on")
 
 
 def resolve(config: DictConfig, dataset: Dataset, surrogate: Surrogate, ranks: Ranks, start: SavedModel | None) -> None:
@@ -110,6 +111,8 @@ def resolve(config: DictConfig, dataset: Dataset, surrogate: Surrogate, ranks: R
 
 def build_encoder(config: DictConfig, dataset: Dataset, start: SavedModel | None) -> tuple[Encoder, Dataset]:
     torch.manual_seed(config.seed)
+    if start is not None and isinstance(start.featurizer, PretrainedFeaturizer):
+        return continued_encoder(start.encoder), start.featurizer.featurize(dataset)
     if start is not None:
         return continued_encoder(start.encoder, dataset.num_features), dataset
     options = plain(config.model)

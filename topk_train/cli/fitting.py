@@ -140,8 +140,10 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
         loggers = []
         if ranks.rank == 0:
             write_text(folder / "config.yaml", OmegaConf.to_yaml(config, resolve=True))
-            run = {"output_dir": folder, "config": settings.plain(config), "is_resumed": checkpoint is not None}
-            loggers = builders.instantiate(config.logger, "logger", **run)
+            is_resumed = checkpoint is not None
+            loggers = builders.instantiate(
+                config.logger, "logger", output_dir=folder, config=settings.plain(config), is_resumed=is_resumed
+            )
         keeper = CheckpointCallback(folder / "checkpoints", identity, **settings.plain(config.checkpoint))
         options = {"precision": config.trainer.precision, "nodes": config.trainer.num_nodes, "resume_from": checkpoint}
         result = fit_and_test(module, dataset, keeper, callbacks, loggers, **options)

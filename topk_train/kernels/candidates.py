@@ -12,12 +12,12 @@ Tile = tuple[int, Tensor]  # The id of its first label, and (rows, labels) score
 
 
 class Keep(NamedTuple):
-    """At most the best `count` scores; with a `radius`, only those over max(τ, best - reach).
+    """At most the best `size` scores; with a `radius`, only those over max(τ, best - reach).
 
     τ solves Σ (u - τ)₊ = radius. It only rises as labels are added, so a dropped score is never needed again.
     """
 
-    count: int
+    size: int
     radius: float = 0.0
     reach: float = 0.0
 
@@ -54,7 +54,7 @@ class _CompiledFinder:
     def __init__(self, like: Tensor, keep: Keep) -> None:
         from topk_train.kernels.cpu_scan import BLOCK, SLACK
 
-        rows, room = len(like), 2 * keep.count + SLACK + BLOCK
+        rows, room = len(like), 2 * keep.size + SLACK + BLOCK
         self.keep = keep
         self.scores = like.new_empty(rows, room)
         self.ids = torch.empty(rows, room, dtype=torch.int64)
@@ -76,7 +76,7 @@ class _TorchFinder:
     """Keeps the best `count` regardless of the floor: fixed shapes, and no wait for the device."""
 
     def __init__(self, like: Tensor, keep: Keep) -> None:
-        self.count = keep.count
+        self.count = keep.size
         self.scores = like.new_full((len(like), 1), -torch.inf)
         self.ids = torch.full_like(self.scores, -1, dtype=torch.int64)
         self.cut = like.new_full((len(like),), -torch.inf)

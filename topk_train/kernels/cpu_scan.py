@@ -26,7 +26,7 @@ def _peak(values: np.ndarray) -> float:
 
 
 @njit(cache=True, fastmath={"reassoc"})
-def _gains(values: np.ndarray, gate: float, zero: float) -> tuple[float, int]:
+def _gains(values: np.ndarray, gate: float, zero: float) -> tuple[float, np.int32]:
     """The sum and count of (values - gate)₊, in the values' own precision, which vectorises best."""
     total, count = zero, np.int32(0)
     for j in range(len(values)):
@@ -70,7 +70,7 @@ def _floor(values: np.ndarray, top: float, radius: float, reach: float) -> float
             centred = np.float64(values[j]) - top
             above = centred > level
             total += centred if above else 0.0
-            count += above
+            count += int(above)
         raised = (total - radius) / count
         if not raised > level:
             return _just_under(top + level)
@@ -163,7 +163,7 @@ def scan(
                 hits = above_mask(line, start, limit[0])
             else:
                 for j in range(width - start):
-                    hits |= np.int64(not line[start + j] <= limit[0]) << j
+                    hits |= int(not line[start + j] <= limit[0]) << j
             if hits:
                 while hits:
                     place = start + lowest_bit(hits)

@@ -94,7 +94,7 @@ def evaluate(
         dtype = source.dtype if found is None else torch.float64
         view = ScoreView(lambda: _stream(source, picked), ranks, dtype, centred=surrogate.shift_invariant)
         if keep is not None:
-            view.start_from_best(keep.count)
+            view.start_from_best(keep.size)
         solution = _solve(surrogate, view, Truth(truth.ids[rows], truth.weights[rows]), true_scores[rows])
         loss[rows], truth_gradient[rows], coefs[rows] = solution.loss, solution.truth_gradient, 0
         spill = Spill(rows, view, solution)

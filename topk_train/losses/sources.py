@@ -33,7 +33,7 @@ class ScoreSource(ABC):
     def _scores_at(self, rows: Tensor, columns: Tensor) -> Tensor: ...
 
     def candidates(self, keep: Keep) -> Candidates:
-        return find_candidates(self.tiles(), keep._replace(count=min(keep.count, self.width + 1)))
+        return find_candidates(self.tiles(), keep._replace(size=min(keep.size, self.width + 1)))
 
     def holds(self, ids: Tensor) -> Tensor:
         return (ids >= self.first) & (ids < self.first + self.width)

@@ -25,7 +25,7 @@ class Solution(NamedTuple):
     loss: Tensor
     truth_gradient: Tensor  # With respect to the true labels' scores.
     gradient: Callable[[Tensor, Tensor], Tensor]  # With respect to a block of the view, from its scores and ids.
-    floor: Tensor | None = None  # Scores at or under it play no part. None: `Keep.count` scores always suffice.
+    floor: Tensor | None = None  # Scores at or under it play no part. None: `Keep.size` scores always suffice.
 
 
 class Surrogate(ABC):

@@ -8,12 +8,11 @@ NEW_ROW_NORM = 0.5
 
 
 @torch.no_grad()
-def continued_encoder(trained: Encoder, num_features: int) -> Encoder:
+def continued_encoder(trained: Encoder, num_features: int = 0) -> Encoder:
     """A trainable copy of `trained`; a table of features gets random rows for those that are new."""
     spec = trained.spec()
-    for key in ("num_features", "num_words"):
-        if spec.get(key):
-            spec[key] = max(spec[key], num_features)
+    if "num_features" in spec:
+        spec["num_features"] = max(spec["num_features"], num_features)
     encoder, old = build_encoder(spec), trained.state_dict()
     for name, tensor in encoder.state_dict().items():
         if tensor.shape != old[name].shape:

@@ -12,6 +12,19 @@ SHALLOW_MODELS = ("bag", "mlp", "hf_frozen", "torchvision_frozen")
 BAG_EPOCHS = 6
 TABLE_ENTRIES = 2**28  # Label and feature vectors shrink to stay near 1 GB.
 DENSE_SCORES = 2**26  # The most scores that a dense loss keeps at once.
+RECIPES: dict[str, dict[str, Any]] = {
+    "small_cnn": {
+        "head.init_norm": 0.1,
+        "optim.tables.name": "adam",
+        "optim.tables.lr": 0.003,
+        "optim.dense.name": "muon",
+        "optim.dense.lr": 0.06,
+    },
+    # Pretrained vectors start well, and large steps would only spoil them.
+    "hf_frozen": {"head.init_norm": 1.0, "optim.tables.lr": 0.003, "optim.dense.lr": 1e-4},
+    "hf_finetuned": {"head.init_norm": 1.0, "optim.tables.lr": 0.01, "optim.dense.lr": 5e-5},
+    "torchvision_frozen": {"optim.tables.lr": 0.3},
+}
 
 
 @dataclass(frozen=True)
@@ -133,17 +146,22 @@ def training_settings(
     widening = max(1.0, 2.5 * temperature) if is_soft else 1.0
     if kind == "mlp" and model["depth"] == 0:
         widening *= 4  # Inputs of norm 1 cannot grow, so the label vectors must make the whole margin.
+    recipe = dict(RECIPES.get(kind, {}))
     chosen_epochs = _epochs(data, kind, batch, model.get("rectify", False))
     return {
         "head.init": "mean" if is_shallow else "text" if data.kind == "text" else "random",
-        "head.init_norm": (0.4 if is_thin else 0.5) * widening,
-        "optim.tables.lr": rate * widening,
+        "head.init_norm": recipe.pop("head.init_norm", 0.4 if is_thin else 0.5) * widening,
+        "optim.tables.name": "adagrad",
+        "optim.tables.lr": recipe.pop("optim.tables.lr", rate) * widening,
         "optim.tables.feature_lr_ratio": (4.5 if is_thin else 1.0) / max(1.0, temperature),
-        "optim.dense.lr": 5e-5 if kind == "hf_finetuned" else 2e-3,
+        "optim.dense.name": "adamw",
+        "optim.dense.lr": 2e-3,
         "optim.warmup": 0.0 if is_shallow else 0.05,
         "trainer.max_epochs": chosen_epochs,
         # Exact validation scores every label, which at large sizes costs a good part of an epoch.
         "trainer.check_val_every_n_epoch": math.ceil((epochs or chosen_epochs) / (3 if is_large else 10)),
         "checkpoint.monitor": "val/regret" if data.knows_p else f"val/r@{k}",
+        "head.max_candidates": max(32, 6 * k, math.ceil(8 * data.labels_per_row)),
         **shortlist_settings(data.labels, batch),
+        **recipe,
     }
