@@ -107,6 +107,10 @@ def resolve(config: DictConfig, dataset: Dataset, surrogate: Surrogate, ranks: R
         config.model.kind, surrogate.name, config.k, config.head.name, config.strategy.name,
         f"{data.rows:,}", f"{data.labels:,}", batch, config.trainer.max_epochs,
     )  # fmt: skip
+    if config.head.name == "shortlist" and config.head.probes * config.head.cluster_size >= data.labels:
+        log.info(
+            "With so few labels, the shortlist's probes are capped at its clusters, and it scores about all labels."
+        )
 
 
 def build_encoder(config: DictConfig, dataset: Dataset, start: SavedModel | None) -> tuple[Encoder, Dataset]:

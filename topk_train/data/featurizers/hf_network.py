@@ -29,7 +29,7 @@ def import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise UserError("Hugging Face encoders need an optional extra: pip install 'topk_train[hf]'") from error
+        raise UserError("Hugging Face encoders need the hf extra: run pip install '.[hf]' in a clone") from error
     return transformers
 
 

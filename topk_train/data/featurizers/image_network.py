@@ -21,7 +21,7 @@ def _read_weights(source: str) -> dict[str, Tensor]:
         try:
             from huggingface_hub import hf_hub_download
         except ImportError as error:
-            raise UserError(f"downloading {source!r} needs an optional extra: pip install 'topk_train[hf]'") from error
+            raise UserError(f"downloading {source!r} needs the hf extra: pip install '.[hf]' in a clone") from error
         try:
             path = hf_hub_download(source, "model.safetensors")
         except Exception as error:  # The client's errors share no base class.
