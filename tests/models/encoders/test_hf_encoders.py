@@ -214,5 +214,5 @@ def test_a_model_with_its_own_code_is_refused(bert, dataset):
 
 def test_a_missing_extra_says_what_to_install(bert, dataset, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(UserError, match=r"topk_train\[hf\]"):
+    with pytest.raises(UserError, match=r"\.\[hf\]"):
         build(FrozenTextEncoder, dataset, bert)
