@@ -20,11 +20,11 @@ def _estimate(name: str, values: Sequence[float]) -> Row:
     return {name: values[0] if values else None, f"{name}_low": None, f"{name}_high": None}
 
 
-def _with_margin(row: Row, name: str, sign: str = "") -> str:
+def _with_margin(row: Row, name: str, digits: int, sign: str = "") -> str:
     if row[name] is None:
         return "-"
-    margin = "" if row[f"{name}_high"] is None else f" ± {row[f'{name}_high'] - row[name]:.4f}"
-    return f"{row[name]:{sign}.4f}{margin}"
+    margin = "" if row[f"{name}_high"] is None else f" ± {row[f'{name}_high'] - row[name]:.{digits}f}"
+    return f"{row[name]:{sign}.{digits}f}{margin}"
 
 
 def _plain(value: float | None, form: str) -> str:
@@ -114,11 +114,12 @@ class Comparison:
 
     def text(self) -> str:
         rows = self.summary()
+        digits = 6 if all(abs(row["mean"] or 0) < 0.01 for row in rows) else 4  # Regrets can be tiny.
         columns = {
             "loss": [row["loss"] for row in rows],
-            self.monitor: [_plain(row["validation"], ".4f") for row in rows],
-            self.metric: [_with_margin(row, "mean") for row in rows],
-            f"minus {self.baseline}": [_with_margin(row, "difference", "+") for row in rows],
+            self.monitor: [_plain(row["validation"], f".{digits}f") for row in rows],
+            self.metric: [_with_margin(row, "mean", digits) for row in rows],
+            f"minus {self.baseline}": [_with_margin(row, "difference", digits, "+") for row in rows],
         }
         columns.setdefault(f"{self.stage}/p@1", [_plain(row["p@1"], ".4f") for row in rows])
         columns |= {

@@ -75,7 +75,7 @@ class Study:
         if name not in self.ledger.records:
             record = self.ledger.records[name] = self.train(job)
             self.ledger.save()
-            outcome = f"{record.monitor} {record.metrics[record.monitor]:.4f}" if record.metrics else "diverged"
+            outcome = f"{record.monitor} {record.metrics[record.monitor]:.4g}" if record.metrics else "diverged"
             values = " ".join(f"{key}={value}" for key, value in record.values.items())
             log.info("%s, %s: %s  %s", job.loss, title, outcome, values)
         return self.ledger.records[name]
