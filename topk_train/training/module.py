@@ -138,6 +138,8 @@ class TopKModule(pl.LightningModule):
         )
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         for batch in batches:
+            if len(batch.rows) < 2 * self.ranks.size:  # Batch norm uses its running statistics for a lone row.
+                self._share_buffers()
             hidden = self.for_head(self.encoder(batch.inputs), batch)
             losses, self.outcome = self.head(self.surrogate, hidden, self._truth(labels.take(self.head_rows(batch))))
             loss = losses.sum() / max(1, int(labelled))
@@ -157,11 +159,14 @@ class TopKModule(pl.LightningModule):
         self.step_seconds += (now := time.perf_counter()) - self._last_tick
         self._last_tick = now
 
-    def on_validation_start(self) -> None:
-        self.results = {}
-        # Batch statistics differ between ranks; checkpoints hold rank 0's, so evaluate with those.
+    def _share_buffers(self) -> None:
+        """Batch statistics differ between ranks; checkpoints hold rank 0's, so only those may affect a result."""
         for buffer in self.encoder.buffers():
             buffer.copy_(self.ranks.from_first(buffer))
+
+    def on_validation_start(self) -> None:
+        self.results = {}
+        self._share_buffers()
 
     def on_test_start(self) -> None:
         self.on_validation_start()
