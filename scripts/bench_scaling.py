@@ -1,6 +1,7 @@
 """Whole shortlist runs on synthetic retrieval: time a step and peak memory by label count, beside softmax steps."""
 
 import argparse
+import csv
 import json
 import os
 import subprocess
@@ -20,7 +21,7 @@ BATCH = 256
 SAMPLED_LABELS = 8192
 
 
-def run(labels: int, dim: int, rows: int) -> float:
+def run(labels: int, dim: int, rows: int, validations: int) -> float:
     """Prints a row of the table, and returns the seconds of a step, with the start of the vectors and all upkeep."""
     data = {"num_labels": labels, "dim": dim, "train_rows": rows, "val_rows": 500, "test_rows": 500, "skew": 1}
     overrides = [f"data.{key}={value}" for key, value in (data | {"batch_size": BATCH}).items()]
@@ -33,18 +34,18 @@ def run(labels: int, dim: int, rows: int) -> float:
             "topk_train",
             *overrides,
             f"output_dir={folder}",
-            "trainer.log_every_n_steps=10",
+            f"trainer.check_val_every_n_epoch={1 / validations}",
         ]
         child = subprocess.Popen(command, stdout=sys.stderr)
         _, status, usage = os.wait4(child.pid, 0)
         if status:
             sys.exit(f"the run with {labels:,} labels failed")
         wall, metrics = time.perf_counter() - start, json.loads(Path(folder, "metrics.json").read_text())
-        header, *lines = (line.split(",") for line in Path(folder, "metrics.csv").read_text().splitlines())
-    losses = [float(line[header.index("train/loss")]) for line in lines if line[header.index("train/loss")]]
+        with Path(folder, "metrics.csv").open() as history:
+            recalls = [100 * float(entry["val/r@5"]) for entry in csv.DictReader(history) if entry["val/r@5"]]
     step = metrics["train/step_seconds"] / metrics["train/steps"]
     print(
-        f"| {labels:,} | {dim} | {metrics['train/steps']:,} | {1000 * step:.1f} | {losses[0]:.2f} → {losses[-1]:.2f} "
+        f"| {labels:,} | {dim} | {metrics['train/steps']:,} | {1000 * step:.1f} | {recalls[0]:.0f} → {recalls[-1]:.0f} "
         f"| {100 * metrics['test/r@5']:.0f} | {usage.ru_maxrss / 2**20:.2f} | {wall:.0f} |",
         flush=True,
     )
@@ -71,14 +72,17 @@ def main() -> None:
     parser.add_argument("--labels", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--dim", type=int, default=128)
     parser.add_argument("--rows", type=int, default=512_000)
+    parser.add_argument("--validations", type=int, default=5)
     parser.add_argument(
         "--no-softmax", action="store_true", help="skip the baselines, which need labels × batch memory"
     )
     options = parser.parse_args()
     print(
-        "| labels | dim | steps | ms a step | training loss | test R@5, % | peak GiB | command s |\n" + "|---" * 8 + "|"
+        "| labels | dim | steps | ms a step | validation R@5, % | test R@5, % | peak GiB | command s |\n"
+        + "|---" * 8
+        + "|"
     )
-    shortlist = [run(labels, options.dim, options.rows) for labels in options.labels][-1]
+    shortlist = [run(labels, options.dim, options.rows, options.validations) for labels in options.labels][-1]
     if options.no_softmax:
         return
     torch.set_flush_denormal(True)
