@@ -5,9 +5,9 @@ defaults:
 
 name: shortlist
 cluster_size: auto
-probes: 8 # Clusters scored per row at the start.
-max_probes: 16
-min_support_found: 0.5 # Probes rise while audits find less of the exact support than this.
+probes: auto # Clusters scored per row at the start.
+max_probes: auto
+min_support_found: 0.8 # Probes rise while audits find less of the exact support than this.
 max_candidates: auto # The most labels that a row pushes down.
 recluster_every: auto # Steps.
 refresh_every: auto # Steps between updates of the centroids.

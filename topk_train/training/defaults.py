@@ -10,6 +10,7 @@ FUSED_FROM_LABELS = 4096
 SHORTLIST_FROM_LABELS = 10_000
 SHALLOW_MODELS = ("bag", "mlp", "hf_frozen", "torchvision_frozen")
 BAG_EPOCHS = 6
+MOST_SCORED_LABELS = 6400  # Per row, by the shortlist.
 TABLE_ENTRIES = 2**28  # Label and feature vectors shrink to stay near 1 GB.
 DENSE_SCORES = 2**26  # The most scores that a dense loss keeps at once.
 RECIPES: dict[str, dict[str, Any]] = {
@@ -86,11 +87,16 @@ def loss_settings(data: Statistics) -> dict[str, Any]:
     return {"loss.offset": math.log((data.labels_per_row + 0.01) / max(1, data.labels - data.labels_per_row))}
 
 
-def shortlist_settings(labels: int, batch: int) -> dict[str, Any]:
-    """Routing, scoring and upkeep each grow with about the square root of the label count."""
-    steps = math.sqrt(labels) * 256 / batch
+def _shortlist_settings(data: Statistics, k: int, batch: int, effort: float) -> dict[str, Any]:
+    """Clusters and upkeep grow with the square root of the label count. `effort` is 1, or less for a quick run."""
+    size = max(4, min(data.labels // 8, round(32 + math.sqrt(data.labels) / 5)))
+    max_probes = max(16, round(effort * min(MOST_SCORED_LABELS, data.labels / 10) / size))
+    steps = math.sqrt(data.labels) * 256 / batch
     return {
-        "head.cluster_size": max(4, min(labels // 8, round(32 + math.sqrt(labels) / 5))),
+        "head.cluster_size": size,
+        "head.probes": max_probes // 2,
+        "head.max_probes": max_probes,
+        "head.max_candidates": max(round(128 * effort), 6 * k, math.ceil(8 * data.labels_per_row)),
         "head.recluster_every": max(100, round(steps)),
         "head.refresh_every": max(16, round(steps / 6)),
         "head.audit_every": max(25, round(steps / 4)),
@@ -161,7 +167,6 @@ def training_settings(
         # Exact validation scores every label, which at large sizes costs a good part of an epoch.
         "trainer.check_val_every_n_epoch": math.ceil((epochs or chosen_epochs) / (3 if is_large else 10)),
         "checkpoint.monitor": "val/regret" if data.knows_p else f"val/r@{k}",
-        "head.max_candidates": max(32, 6 * k, math.ceil(8 * data.labels_per_row)),
-        **shortlist_settings(data.labels, batch),
+        **_shortlist_settings(data, k, batch, _brevity(epochs) ** 2 if is_thin else 1.0),
         **recipe,
     }
