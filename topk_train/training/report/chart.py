@@ -41,7 +41,7 @@ def _drawable(points: Points) -> np.ndarray:
 
 
 def _pixels(values: Sequence[float] | np.ndarray, axis: list[float], start: int, stop: int) -> list[float]:
-    return np.interp(values, [axis[0], axis[-1]], [start, stop]).round(1).tolist()
+    return np.interp(np.asarray(values), [axis[0], axis[-1]], [start, stop]).round(1).tolist()
 
 
 def line_chart(

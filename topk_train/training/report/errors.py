@@ -8,7 +8,7 @@ from topk_train.data.ragged import Ragged
 from topk_train.metrics import LabelMetrics
 from topk_train.theory import is_consistent
 from topk_train.training.report.chart import line_chart
-from topk_train.training.report.markup import meter, percent, section, side_by_side, table, user_text
+from topk_train.training.report.markup import Content, meter, percent, section, side_by_side, table, user_text
 from topk_train.training.report.rows import RankedRows
 
 MOST_MISSED = 8
@@ -58,7 +58,7 @@ def head_and_tail(ranked: RankedRows) -> Element:
     )
     columns = metrics.per_label()
     misses = columns["true"] - columns["hits"]
-    worst = [
+    worst: list[list[Content]] = [
         [
             user_text(ranked.label_name(int(labels[columns["id"][place]])), 60),
             f"{columns['train_rows'][place]:,}",
@@ -90,7 +90,7 @@ def consistent_regions(ranked: RankedRows) -> Element | None:
     if p.shape[1] <= k:
         return None
 
-    rows = []
+    rows: list[list[Content]] = []
     for name in ("l2", "l3", "l4", "lk"):
         inside = np.asarray(is_consistent(name, p, k))
         means = (f"{regrets[part].mean():.4f}" if part.any() else "no rows" for part in (inside, ~inside))

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from topk_train.data.dataset import Split
-from topk_train.training.report.markup import section, table, tag, user_text
+from topk_train.training.report.markup import Content, section, table, tag, user_text
 from topk_train.training.report.rows import STAGE_NAMES, RankedRows
 
 EXAMPLES = 8
@@ -51,7 +51,7 @@ def _labels(ranked: RankedRows, labels: np.ndarray, is_hit: np.ndarray) -> Eleme
 
 
 def _examples(ranked: RankedRows, places: np.ndarray) -> Element:
-    rows = []
+    rows: list[list[Content]] = []
     for place in np.sort(np.random.default_rng(0).choice(places, min(EXAMPLES, len(places)), replace=False)):
         row, true, shown = int(ranked.rows[place]), ranked.truth.row(place), ranked.ids[place, : ranked.k]
         rows.append(
