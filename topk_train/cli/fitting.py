@@ -14,6 +14,7 @@ from topk_train.atomic import write_text
 from topk_train.cli import builders, settings
 from topk_train.data.dataset import Dataset
 from topk_train.errors import UserError
+from topk_train.kernels.warm_up import warm_up
 from topk_train.losses.surrogate import Surrogate
 from topk_train.metrics import propensity_weights
 from topk_train.models.encoder import Encoder
@@ -46,6 +47,10 @@ def _label_weights(config: DictConfig, dataset: Dataset) -> torch.Tensor | None:
     return torch.from_numpy(weights * dataset.label_counts.sum() / (weights @ dataset.label_counts))
 
 
+def _dtype(config: DictConfig) -> torch.dtype:
+    return torch.float64 if config.trainer.precision == "64-true" else torch.float32
+
+
 def build_module(
     config: DictConfig, dataset: Dataset, encoder: Encoder, surrogate: Surrogate, ranks: Ranks, device: torch.device
 ) -> TopKModule:
@@ -60,7 +65,7 @@ def build_module(
         label_reduction=config.label_reduction,
         label_weights=_label_weights(config, dataset),
     )
-    module.to(device, torch.float64 if config.trainer.precision == "64-true" else torch.float32)
+    module.to(device, _dtype(config))
     tables = config.optim.tables
     # Gradients are means over a step's rows, so the damping is scaled to mean the same at any batch size.
     one_row = 1 / (config.data.batch_size * config.trainer.accumulate_grad_batches) ** 2 / encoder.dim
@@ -132,6 +137,8 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
             check_identity(checkpoint, identity)
         as_read = dataset.test or dataset.val  # A frozen encoder replaces the images that the report shows.
         encoder, dataset = builders.build_encoder(config, dataset, start)
+        if device.type == "cpu":
+            warm_up(_dtype(config), with_clusters=config.head.name == "shortlist")
         module = build_module(config, dataset, encoder, surrogate, ranks, device)
         if checkpoint is None:
             with module.stepping():
