@@ -67,13 +67,9 @@ def batch_size(data: Statistics, model: str) -> int:
 def head_name(data: Statistics, is_sparse: bool, batch: int) -> str:
     if not is_sparse:
         return "dense" if batch * data.labels <= DENSE_SCORES else "fused"
-    return (
-        "shortlist"
-        if data.labels >= SHORTLIST_FROM_LABELS
-        else "fused"
-        if data.labels >= FUSED_FROM_LABELS
-        else "dense"
-    )
+    if data.labels >= SHORTLIST_FROM_LABELS:
+        return "shortlist"
+    return "fused" if data.labels >= FUSED_FROM_LABELS else "dense"
 
 
 def loss_choice(data: Statistics, must_be_sparse: bool) -> tuple[str, dict[str, float]]:
@@ -125,7 +121,7 @@ def _bag_settings(data: Statistics, dim: int | None, epochs: float | None) -> di
 def _epochs(data: Statistics, model: str, batch: int, is_rich: bool) -> int:
     if model not in SHALLOW_MODELS:
         return 10 if data.kind == "image" else 1
-    usual = 12 if is_rich else BAG_EPOCHS if model == "bag" and data.rows < 10**6 else 4
+    usual = 4 if model != "bag" or data.rows >= 10**6 else 2 * BAG_EPOCHS if is_rich else BAG_EPOCHS
     return max(usual, min(30, math.ceil(300 * batch / data.rows)))
 
 

@@ -31,8 +31,6 @@ from topk_train.training.strategy import strategy_for
 
 log = logging.getLogger(__name__)
 
-PRECISIONS = ("32-true", "64-true", "bf16-mixed", "16-mixed")
-
 
 @dataclass(frozen=True)
 class RunResult:
@@ -57,9 +55,8 @@ def _quiet_lightning() -> Iterator[None]:
 def _trainer(
     module: TopKModule, callbacks: list[pl.Callback], loggers: list[Logger], precision: str, nodes: int
 ) -> pl.Trainer:
-    plugins: list[Any] = (
-        [LightningEnvironment()] if module.ranks.size == 1 else []
-    )  # Or it would act on Slurm's signals.
+    # Left to guess its environment, Lightning would act on Slurm's signals.
+    plugins: list[Any] = [LightningEnvironment()] if module.ranks.size == 1 else []
     if precision == "16-mixed":
         plugins.append(MixedPrecision("16-mixed", module.device.type, torch.amp.GradScaler(module.device.type)))
     elif precision == "bf16-mixed":
