@@ -74,20 +74,19 @@ class CodeIndex:
     projection: np.ndarray  # (width, dim): takes a query into the space of the codes
 
     @classmethod
-    def build(cls, vectors: np.ndarray, queries: np.ndarray, last_scores: np.ndarray) -> Self:
-        """`last_scores` are the exact k-th best scores of the first of the `queries`."""
+    def build(cls, vectors: np.ndarray, examples: np.ndarray, queries: np.ndarray, last_scores: np.ndarray) -> Self:
+        """`examples` show which directions queries take; `last_scores` are the `queries`' exact k-th best scores."""
         rng, dim = np.random.default_rng(0), vectors.shape[1]
         code_dims = _dims_per_code(len(vectors), dim)
         code_count = 2 * math.ceil((dim / code_dims + 1) / 2)  # Two to a byte; the last holds the handicap.
         width, lists = code_count * code_dims, min(MAX_LISTS, round(len(vectors) ** 0.5 / 2))
-        for_labels, for_queries = _projections(queries, width, code_dims, rng)
+        for_labels, for_queries = _projections(examples, width, code_dims, rng)
         sample = _training_sample(vectors, max(2048, lists * TRAINING_LABELS_PER_LIST), rng)
         centre = sample.mean(axis=0)  # Subtracting it shifts all of a query's scores alike.
         sample = (sample - centre) @ for_labels
 
-        scored = queries[: len(last_scores)]
-        query_lengths = np.linalg.norm(scored @ for_queries, axis=1)
-        ratios = (last_scores - scored @ centre)[query_lengths > 0] / query_lengths[query_lengths > 0]
+        query_lengths = np.linalg.norm(queries @ for_queries, axis=1)
+        ratios = (last_scores - queries @ centre)[query_lengths > 0] / query_lengths[query_lengths > 0]
         least = 0.01 * float(np.linalg.norm(sample, axis=1).mean()) or 1.0
         needed = max(least, float(np.percentile(ratios, HARD_QUERY_PERCENTILE)) if len(ratios) else 0)
 

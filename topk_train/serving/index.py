@@ -177,13 +177,15 @@ def _median_latency_ms(index: LabelIndex, queries: np.ndarray) -> float:
     return 1000 * float(np.median(seconds)) if seconds else 0.0
 
 
-def _tuned_index(vectors: np.ndarray, queries: np.ndarray, k: int, recall_target: float) -> LabelIndex:
+def _tuned_index(
+    vectors: np.ndarray, queries: np.ndarray, examples: np.ndarray | None, k: int, recall_target: float
+) -> LabelIndex:
     from topk_train.serving.faiss_index import CodeIndex
 
     shuffled = queries[np.random.default_rng(0).permutation(len(queries))]
     queries = shuffled[: MAX_TUNING_QUERIES // (2 if vectors.size > LARGE_TABLE_FLOATS else 1)]
     scores, ids = LabelIndex(vectors, k).streamed_topk(queries, k + 1)
-    codes = CodeIndex.build(vectors, shuffled, scores[:, k - 1])
+    codes = CodeIndex.build(vectors, shuffled if examples is None else examples, queries, scores[:, k - 1])
     # A label that ties with the first one left out has no claim to its place.
     wanted = np.where(scores[:, :k] > scores[:, k:], ids[:, :k], -1)
     effort = tune(codes, len(vectors), queries, wanted, recall_target)
@@ -194,12 +196,19 @@ def _tuned_index(vectors: np.ndarray, queries: np.ndarray, k: int, recall_target
 
 
 def build_index(
-    label_vectors: np.ndarray, queries: np.ndarray, k: int, *, recall_target: float = 0.99, kind: str = "auto"
+    label_vectors: np.ndarray,
+    queries: np.ndarray,
+    k: int,
+    *,
+    recall_target: float = 0.99,
+    kind: str = "auto",
+    examples: np.ndarray | None = None,
 ) -> LabelIndex:
     """An index whose top k holds `recall_target` of the exact top k on `queries`, the encoder's validation outputs.
 
     `auto` is exact search for few labels, and whenever the codes cannot reach the target. C-ordered float32 vectors
-    are never copied.
+    are never copied. The codes are fitted to the directions of `examples`, other outputs of the encoder. Without them
+    the queries serve, which flatters the measured recall.
     """
     if kind not in KINDS:
         raise UserError(f"the index kind must be one of {', '.join(KINDS)}, got {kind!r}")
@@ -213,7 +222,7 @@ def build_index(
         reason = f"{len(vectors):,} labels are too few for" if len(queries) else "there are no validation rows to tune"
         log.info("Search will be exact: %s a compressed index.", reason)
     elif kind != "exact":
-        tuned = _tuned_index(vectors, queries, k, recall_target)
+        tuned = _tuned_index(vectors, queries, examples, k, recall_target)
         if tuned.recall >= recall_target or kind != "auto":
             index = tuned
         if tuned.recall < recall_target:

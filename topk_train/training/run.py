@@ -150,7 +150,7 @@ def export(
     else:
         vectors = module.head.table.weight.detach().float().cpu()
     retrieval.samples = result.samples
-    index, metrics = retrieval.build(vectors.numpy(), module.k), dict(result.metrics)
+    index, metrics = retrieval.build(vectors.numpy(), module, dataset), dict(result.metrics)
     for stage in result.samples:
         metrics |= retrieval.measure(index, dataset, stage)
     validated = result.samples["val"]

@@ -4,12 +4,17 @@ from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
 
 from topk_train.data.dataset import Dataset
 from topk_train.errors import UserError
 from topk_train.metrics import find_hits
-from topk_train.serving.index import KINDS, LabelIndex, build_index, search_recall
+from topk_train.models.inputs import to_inputs
+from topk_train.serving.index import KINDS, MIN_LABELS_FOR_AUTO, LabelIndex, build_index, search_recall
 from topk_train.training.callbacks.sample import Sample
+from topk_train.training.module import TopKModule
+
+EXAMPLE_ROWS = 8000
 
 
 class RetrievalCallback(pl.Callback):
@@ -29,8 +34,24 @@ class RetrievalCallback(pl.Callback):
         self.kind, self.recall_target, self.rows, self.every_validation = kind, recall_target, rows, every_validation
         self.samples: dict[str, Sample] = {}
 
-    def build(self, vectors: np.ndarray, k: int) -> LabelIndex:
-        return build_index(vectors, self.samples["val"].hidden, k, recall_target=self.recall_target, kind=self.kind)
+    @torch.no_grad()
+    def build(self, vectors: np.ndarray, module: TopKModule, dataset: Dataset) -> LabelIndex:
+        examples = None
+        if self.kind != "exact" and len(vectors) >= MIN_LABELS_FOR_AUTO:
+            # Codes fitted to the validation rows would look better on those than they are on new rows.
+            rows = np.arange(0, len(dataset.train), -(-len(dataset.train) // EXAMPLE_ROWS))
+            batches = np.array_split(rows, -(-len(rows) // module.schedule.batch_size))
+            was_training = module.encoder.training
+            module.encoder.eval()
+            outputs = [
+                module.encoder(to_inputs(dataset.train.features.take(batch), module.device)) for batch in batches
+            ]
+            module.encoder.train(was_training)
+            examples = torch.cat(outputs).float().cpu().numpy()
+        queries = self.samples["val"].hidden
+        return build_index(
+            vectors, queries, module.k, recall_target=self.recall_target, kind=self.kind, examples=examples
+        )
 
     def measure(self, index: LabelIndex, dataset: Dataset, stage: str) -> dict[str, float]:
         sample = self.samples[stage]
@@ -51,5 +72,7 @@ class RetrievalCallback(pl.Callback):
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self.every_validation and trainer.state.fn == "fit":
-            index = self.build(pl_module.head.table.weight.detach().float().cpu().numpy(), pl_module.k)
+            index = self.build(
+                pl_module.head.table.weight.detach().float().cpu().numpy(), pl_module, trainer.datamodule.dataset
+            )
             pl_module.results |= self.measure(index, trainer.datamodule.dataset, "val")
