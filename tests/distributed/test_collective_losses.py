@@ -5,7 +5,8 @@ import torch
 
 from tests.distributed.jobs import config_for
 from tests.distributed.test_equivalence import LOSSES
-from topk_train.cli.builders import build_surrogate
+from topk_train.cli.builders import build_surrogate, choose_loss
+from topk_train.data.synthetic import load_synthetic
 from topk_train.losses.surrogate import Truth
 from topk_train.models.heads.exact import DenseHead, Head
 from topk_train.parallel.ranks import Ranks
@@ -30,6 +31,8 @@ def losses_and_gradients(configs):
 
 def test_losses_gradients_and_rankings_on_1_2_and_4_shards(workers):
     configs = [config_for(f"loss={loss}", {"k": 3}) for loss in LOSSES]
+    for config in configs:
+        choose_loss(config, load_synthetic(len(SCORES), 5, 1, 1, 2))
     expected, _ = losses_and_gradients(configs)
     assert (np.abs(expected[:, 1:]).sum(axis=1) > 0).all()
     for size in (2, 4):
