@@ -45,23 +45,37 @@ def score_clusters(
             while count and members[cluster, count - 1] < 0:
                 count -= 1
             for i in range(0, count, 4):
-                for ahead in range(i + 4, min(i + 8, count)):
-                    for j in range(0, dim, LINE):
-                        prefetch(weight, members[cluster, ahead] * dim + j)
                 labels = (
                     members[cluster, i] * dim,
                     max(members[cluster, i + 1], 0) * dim,
                     max(members[cluster, i + 2], 0) * dim,
                     max(members[cluster, i + 3], 0) * dim,
                 )
-                at = begin
-                while at + 3 <= end:
-                    three = (rows[at] * dim, rows[at + 1] * dim, rows[at + 2] * dim)
-                    outs = (places[at] * size + i, places[at + 1] * size + i, places[at + 2] * size + i)
-                    four_dots(weight, labels, hidden, three, out, outs, steps)
-                    at += 3
-                for last in range(at, end):
-                    four_dots(weight, labels, hidden, (rows[last] * dim,), out, (places[last] * size + i,), steps)
+                # Each pass over these labels fetches one of the next four.
+                at, ahead, last = begin, i + 4, min(i + 8, count)
+                while at < end:
+                    later = members[cluster, min(ahead, last - 1)] * dim
+                    if end - at >= 3 and end - at != 4:
+                        three = (rows[at] * dim, rows[at + 1] * dim, rows[at + 2] * dim)
+                        outs = (places[at] * size + i, places[at + 1] * size + i, places[at + 2] * size + i)
+                        four_dots(weight, labels, hidden, three, out, outs, steps, later)
+                        at += 3
+                    elif end - at >= 2:
+                        two, both = (
+                            (rows[at] * dim, rows[at + 1] * dim),
+                            (places[at] * size + i, places[at + 1] * size + i),
+                        )
+                        four_dots(weight, labels, hidden, two, out, both, steps, later)
+                        at += 2
+                    else:
+                        four_dots(
+                            weight, labels, hidden, (rows[at] * dim,), out, (places[at] * size + i,), steps, later
+                        )
+                        at += 1
+                    ahead += 1
+                for place in range(ahead, last):
+                    for j in range(0, dim, LINE):
+                        prefetch(weight, members[cluster, place] * dim + j)
             for at in range(begin, end):
                 for j in range(steps * DOT_LANES, dim):
                     for i in range(count):

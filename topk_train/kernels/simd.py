@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 MASK_LANES = 32
-DOT_LANES = 8
+DOT_LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 LINE = 16  # Entries in a cache line.
 _INT = ir.IntType(32)
 _FUSABLE = ("contract",)
@@ -49,28 +49,36 @@ def lowest_bit(_: Any, mask: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+def _prefetch(builder: Any, address: Any) -> None:
+    function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), _INT(0), _INT(2), _INT(1)])
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Start loading the cache line at a flat offset."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = builder.bitcast(_address(context, builder, array, *arguments), cgutils.voidptr_t)
-        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT(0), _INT(2), _INT(1)])
+        _prefetch(builder, _address(context, builder, array, *arguments))
         return context.get_dummy_value()
 
     return types.void(array, types.intp), generate
 
 
 def _sum_four(builder: Any, vectors: list[Any]) -> Any:
-    """The four sums of four vectors of eight, as one vector."""
+    """The four sums of four vectors of DOT_LANES, as one vector."""
+
+    def folded(vector: Any) -> Any:
+        low, high = (_shuffle(builder, vector, vector, list(range(start, start + 8))) for start in (0, 8))
+        return builder.fadd(low, high)
 
     def pair_sums(first: Any, second: Any) -> Any:
         evens = [0, 2, 8, 10, 4, 6, 12, 14]
         odds = [place + 1 for place in evens]
         return builder.fadd(_shuffle(builder, first, second, evens), _shuffle(builder, first, second, odds))
 
+    vectors = vectors if DOT_LANES == 8 else [folded(vector) for vector in vectors]
     halves = pair_sums(pair_sums(*vectors[:2]), pair_sums(*vectors[2:]))
     return builder.fadd(
         _shuffle(builder, halves, halves, [0, 1, 2, 3]), _shuffle(builder, halves, halves, [4, 5, 6, 7])
@@ -79,11 +87,20 @@ def _sum_four(builder: Any, vectors: list[Any]) -> Any:
 
 @intrinsic
 def four_dots(
-    _: Any, left: Any, left_starts: Any, right: Any, right_starts: Any, out: Any, out_starts: Any, steps: Any
+    _: Any,
+    left: Any,
+    left_starts: Any,
+    right: Any,
+    right_starts: Any,
+    out: Any,
+    out_starts: Any,
+    steps: Any,
+    ahead: Any,
 ) -> Any:
     """out[out_starts[r] + i] = left[left_starts[i]:] · right[right_starts[r]:], over steps × DOT_LANES entries.
 
     There are four left vectors and up to three right ones, so that all sums stay in registers. Offsets are flat.
+    Meanwhile left[ahead:] is fetched, so that waiting for memory overlaps with the arithmetic.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -96,7 +113,9 @@ def four_dots(
         )
         zero = ir.Constant(ir.VectorType(lefts[0].type.pointee, DOT_LANES), None)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in lefts] for _ in rights]
+        later = _as_vector(builder, _address(context, builder, left, arguments[0], arguments[7]), DOT_LANES)
         with cgutils.for_range(builder, arguments[6]) as loop:
+            _prefetch(builder, builder.gep(later, [loop.index]))
 
             def load(address: Any) -> Any:
                 return builder.load(builder.gep(_as_vector(builder, address, DOT_LANES), [loop.index]), align=4)
@@ -112,4 +131,4 @@ def four_dots(
             builder.store(totals, _as_vector(builder, address, 4), align=4)
         return context.get_dummy_value()
 
-    return types.void(left, left_starts, right, right_starts, out, out_starts, types.intp), generate
+    return types.void(left, left_starts, right, right_starts, out, out_starts, types.intp, types.intp), generate

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from topk_train.kernels.rows import RowGradient
 
 BLOCK_ROWS = 4096
+LINE_ENTRIES = 16
 
 
 class Table(nn.Module):
@@ -23,7 +24,9 @@ class Table(nn.Module):
 
 def empty_rows(rows: int, dim: int) -> Tensor:
     """NumPy asks Linux for huge pages and torch does not; they make reading scattered rows much faster."""
-    return torch.from_numpy(np.empty((rows, dim), np.float32))
+    flat = np.empty(rows * dim + LINE_ENTRIES, np.float32)
+    start = -flat.ctypes.data // flat.itemsize % LINE_ENTRIES  # Vector loads that cross cache lines cost double.
+    return torch.from_numpy(flat[start : start + rows * dim].reshape(rows, dim))
 
 
 def random_rows(rows: range, dim: int, norm: float, seed: int) -> Tensor:
