@@ -31,7 +31,8 @@ SETS = {
         "wordnet-hypernym",
         "data=files losses=[lk,lk_ranked,cross_entropy] model.dim=128 trainer.max_epochs=2 "
         "trainer.check_val_every_n_epoch=2 model.dropout=0.3 optim.tables.feature_lr_ratio=2.0 trials=3 "
-        "head.probes=8 head.max_probes=16 head.min_support_found=0.5 head.max_candidates=32",
+        "head.probes=8 head.max_probes=16 head.min_support_found=0.5 head.max_candidates=32 "
+        "data.batch_size=512 optim.tables.damping=0",
     ),
     "cooking": ("cooking", "data=files losses=[lk_ranked,cross_entropy] model.dim=256 data.batch_size=128 trials=3"),
     "dirichlet": (

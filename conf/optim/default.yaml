@@ -4,7 +4,7 @@ tables: # Label vectors and feature embeddings; only touched rows are updated.
   name: auto # adagrad, with one accumulator a row; or sgd, or adam.
   lr: auto
   feature_lr_ratio: auto # The feature embeddings' rate, relative to lr.
-  damping: 0.0 # Adagrad treats each row as if it had been pulled by this many examples already.
+  damping: auto # Adagrad treats each row as if it had been pulled by this many examples already.
   weight_decay: 0.0
 dense: # The encoder's other parameters.
   name: auto # adamw, sgd or muon.

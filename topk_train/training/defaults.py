@@ -58,7 +58,14 @@ def model_name(data: Statistics) -> str:
     return "small_cnn" if data.kind == "image" else "bag"
 
 
+def _is_thin(data: Statistics, model: str) -> bool:
+    """Whether this is a bag with so many labels that most of them have few rows."""
+    return model == "bag" and data.labels >= SHORTLIST_FROM_LABELS
+
+
 def batch_size(data: Statistics, model: str) -> int:
+    if _is_thin(data, model):  # The rows of a batch share few labels, so a larger one loses nothing.
+        return _power_of_two(data.rows / 75, 16, 1024)
     if model in SHALLOW_MODELS:
         return _power_of_two(data.rows / 150, 16, 512)
     return 32 if model == "hf_finetuned" else 128
@@ -83,16 +90,18 @@ def loss_settings(data: Statistics) -> dict[str, Any]:
     return {"loss.offset": math.log((data.labels_per_row + 0.01) / max(1, data.labels - data.labels_per_row))}
 
 
-def _shortlist_settings(data: Statistics, k: int, batch: int, effort: float) -> dict[str, Any]:
-    """Clusters and upkeep grow with the square root of the label count. `effort` is 1, or less for a quick run."""
+def _shortlist_settings(data: Statistics, is_thin: bool, k: int, batch: int, epochs: float | None) -> dict[str, Any]:
+    """Clusters and upkeep grow with the square root of the label count."""
     size = max(4, min(data.labels // 8, round(32 + math.sqrt(data.labels) / 5)))
-    max_probes = max(16, round(effort * min(MOST_SCORED_LABELS, data.labels / 10) / size))
+    effort = _brevity(epochs) ** 2 if is_thin else 1.0
+    share, least_probes, candidates = (1 / 40, 4, 64) if is_thin else (1 / 10, 16, 128)
+    max_probes = max(least_probes, round(effort * min(MOST_SCORED_LABELS, share * data.labels) / size))
     steps = math.sqrt(data.labels) * 256 / batch
     return {
         "head.cluster_size": size,
-        "head.probes": max_probes // 2,
+        "head.probes": max(4, max_probes // 2),
         "head.max_probes": max_probes,
-        "head.max_candidates": max(round(128 * effort), 6 * k, math.ceil(8 * data.labels_per_row)),
+        "head.max_candidates": max(round(candidates * effort), 6 * k, math.ceil(8 * data.labels_per_row)),
         "head.recluster_every": max(100, round(steps)),
         "head.refresh_every": max(16, round(steps / 6)),
         "head.audit_every": max(25, round(steps / 4)),
@@ -139,7 +148,7 @@ def training_settings(
     kind, is_shallow = model["kind"], model["kind"] in SHALLOW_MODELS
     is_large = data.labels >= SHORTLIST_FROM_LABELS
     # With few rows a label, a label's start is better than its first steps: let the features do most of the learning.
-    is_thin = is_large and kind == "bag"
+    is_thin = _is_thin(data, kind)
     stride = 0.24 / _brevity(epochs) if is_thin else 0.32
     rate = stride / math.sqrt(model["dim"]) if kind == "bag" else 0.03  # Adagrad moves a row by about rate × √dim.
     # The hinges have a margin of 1. A softmax needs wider scores, in proportion to its temperature.
@@ -156,6 +165,8 @@ def training_settings(
         "optim.tables.name": "adagrad",
         "optim.tables.lr": recipe.pop("optim.tables.lr", rate) * widening,
         "optim.tables.feature_lr_ratio": (4.5 if is_thin else 1.0) / max(1.0, temperature),
+        # Undamped, a word that is seen once takes a full step and learns its row by heart. Several labels pull less.
+        "optim.tables.damping": round(0.1 / max(1.0, data.labels_per_row) ** 2, 4) if is_thin else 0.0,
         "optim.dense.name": "adamw",
         "optim.dense.lr": 2e-3,
         "optim.warmup": 0.0 if is_shallow else 0.05,
@@ -163,6 +174,6 @@ def training_settings(
         # Exact validation scores every label, which at large sizes costs a good part of an epoch.
         "trainer.check_val_every_n_epoch": math.ceil((epochs or chosen_epochs) / (3 if is_large else 10)),
         "checkpoint.monitor": "val/regret" if data.knows_p else f"val/r@{k}",
-        **_shortlist_settings(data, k, batch, _brevity(epochs) ** 2 if is_thin else 1.0),
+        **_shortlist_settings(data, is_thin, k, batch, epochs),
         **recipe,
     }
