@@ -83,6 +83,8 @@ def loss_choice(data: Statistics, must_be_sparse: bool) -> tuple[str, dict[str, 
     """With many labels a row, p is flat near its top: little of the gradient is sparse, and a smooth loss wins."""
     if data.labels_per_row >= 8 and data.labels < SHORTLIST_FROM_LABELS and not must_be_sparse:
         return "lk_smooth", {"smoothing": 4.0}
+    if data.labels >= SHORTLIST_FROM_LABELS:  # A row's true labels compete for the one first place.
+        return "lk_ranked", {"top1_weight": round(0.5 / max(1.0, data.labels_per_row), 2)}
     return "lk_ranked", {}
 
 
@@ -150,6 +152,7 @@ def training_settings(
     # With few rows a label, a label's start is better than its first steps: let the features do most of the learning.
     is_thin = _is_thin(data, kind)
     stride = 0.24 / _brevity(epochs) if is_thin else 0.32
+    start = min(0.4, 0.28 / _brevity(epochs)) if is_thin else 0.5
     rate = stride / math.sqrt(model["dim"]) if kind == "bag" else 0.03  # Adagrad moves a row by about rate × √dim.
     # The hinges have a margin of 1. A softmax needs wider scores, in proportion to its temperature.
     is_soft = loss["name"] in ("cross_entropy", "bce", "lk_smooth")
@@ -161,7 +164,7 @@ def training_settings(
     chosen_epochs = _epochs(data, kind, batch, model.get("rectify", False))
     return {
         "head.init": "mean" if is_shallow else "text" if data.kind == "text" else "random",
-        "head.init_norm": recipe.pop("head.init_norm", 0.4 if is_thin else 0.5) * widening,
+        "head.init_norm": recipe.pop("head.init_norm", start) * widening,
         "optim.tables.name": "adagrad",
         "optim.tables.lr": recipe.pop("optim.tables.lr", rate) * widening,
         "optim.tables.feature_lr_ratio": (4.5 if is_thin else 1.0) / max(1.0, temperature),
@@ -172,7 +175,7 @@ def training_settings(
         "optim.warmup": 0.0 if is_shallow else 0.05,
         "trainer.max_epochs": chosen_epochs,
         # Exact validation scores every label, which at large sizes costs a good part of an epoch.
-        "trainer.check_val_every_n_epoch": math.ceil((epochs or chosen_epochs) / (3 if is_large else 10)),
+        "trainer.check_val_every_n_epoch": math.ceil((epochs or chosen_epochs) / (2 if is_large else 10)),
         "checkpoint.monitor": "val/regret" if data.knows_p else f"val/r@{k}",
         **_shortlist_settings(data, is_thin, k, batch, epochs),
         **recipe,
