@@ -1,13 +1,16 @@
 """Accuracy against time: topk_train with its defaults beside omikuji, PECOS and napkinXC, on the same files and cores.
 
 DATA holds a folder for each set, with train.xmc.txt.gz and test.xmc.txt.gz, or fastText's NAME.train and NAME.valid.
+The methods take turns, and each figure is the median of the repeats.
 Results are added to OUTPUT/results.json as they come, so an interrupted run continues.
 """
 
 import argparse
 import gzip
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -89,6 +92,10 @@ def run_ours(overrides: list[str], files: list[Path], threads: int, scratch: Pat
     return times | {name: metrics[f"test/{name}"] for name in METRICS}
 
 
+def medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
 def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
     lines = [
         "| set | method | P@1 | P@5 | R@5 | PSP@5 | training s | with validation s | command s |",
@@ -128,6 +135,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", default=SETS)
     parser.add_argument("--peers", nargs="*", default=PEERS)
     parser.add_argument("--also", nargs="*", default=[], help="further runs of ours, each a string of overrides")
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
@@ -137,17 +145,20 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             scratch, methods = Path(folder), results.setdefault(name, {})
             ours, theirs = prepare(options.data / name, scratch)
-            for method in [*options.peers, *(f"topk_train {extra}".strip() for extra in [*options.also, ""])]:
-                if method not in methods:
-                    methods[method] = (
+            wanted = [*options.peers, *(f"topk_train {extra}".strip() for extra in [*options.also, ""])]
+            for repeat, method in itertools.product(range(options.repeats), wanted):
+                if len(methods.get(method, [])) <= repeat:
+                    figures = (
                         run_peer(method, theirs, options.threads, scratch)
                         if method in PEERS
                         else run_ours(method.split()[1:], ours, options.threads, scratch)
                     )
-                    print(name, method, methods[method], file=sys.stderr)
+                    methods.setdefault(method, []).append(figures)
+                    print(name, method, figures, file=sys.stderr)
                     ledger.write_text(json.dumps(results, indent=1))
-    plot(results, options.output / "accuracy_against_time.png")
-    print(table(results))
+    summary = {name: {method: medians(runs) for method, runs in methods.items()} for name, methods in results.items()}
+    plot(summary, options.output / "accuracy_against_time.png")
+    print(table(summary))
 
 
 if __name__ == "__main__":

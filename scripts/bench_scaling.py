@@ -91,7 +91,9 @@ def main() -> None:
     if hasattr(functional, "linear_cross_entropy"):
 
         def chunked(hidden: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-            return functional.linear_cross_entropy(hidden, weight, target, options=torch.nn.LinearCrossEntropyOptions())
+            # By default a chunk would be one row, which is several times slower.
+            chunks = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=BATCH // 4, chunking_method=None)
+            return functional.linear_cross_entropy(hidden, weight, target, options=chunks)
 
         steps["linear_cross_entropy, AdamW"] = dense_step(weight, BATCH, chunked)
     steps[f"sampled softmax ({SAMPLED_LABELS:,}), SparseAdam"] = sampled_softmax_step(weight)
