@@ -124,7 +124,7 @@ def plot(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
                 axes.plot(*points[method], marker, label=method)
         axes.set(title=name, xlabel="training seconds", ylabel="test R@5, %", xlim=(0, None))
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower right")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=1 + len(PEERS))
     figure.savefig(path, dpi=100)
 
 

@@ -1,6 +1,6 @@
 """Times training steps on one and on two sharded one-thread ranks, and counts each rank's memory and traffic.
 
-    python scripts/bench_sharding.py [--labels 1000000] [--steps 8] [key=value ...]
+    python scripts/bench_sharding.py [--labels 1000000] [--steps 8] [--rounds 5] [key=value ...]
 
 The label vectors start at random and long, so that a row's gradient touches few labels, as in a trained model.
 """
@@ -108,13 +108,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--labels", type=int, default=1_000_000)
     parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=5, help="one and two ranks take turns this often")
     arguments, overrides = parser.parse_known_args()
     os.environ.update(OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1")
     print("| Labels | Ranks | Seconds a step | Head, MB a rank | Peak, MB a rank | Bytes a rank and step | Support |")
     print("|---" * 7 + "|")
-    jobs = [(arguments.labels // 10, 2), (arguments.labels, 1), (arguments.labels, 2)]
-    _, one, two = (measure(labels, ranks, arguments.steps, overrides) for labels, ranks in jobs)
-    print(f"\nTwo ranks are {one['seconds'] / two['seconds']:.2f} times as fast as one.")
+    measure(arguments.labels // 10, 2, arguments.steps, overrides)
+    ratios = []
+    for _ in range(arguments.rounds):
+        one, two = (measure(arguments.labels, ranks, arguments.steps, overrides) for ranks in (1, 2))
+        ratios.append(one["seconds"] / two["seconds"])
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"\nTwo ranks are {statistics.median(ratios):.2f} times as fast as one (the rounds: {spread}).")
     estimate(two, arguments.labels)
 
 
