@@ -2,6 +2,7 @@
 model_dir: null # The `model` folder of a run.
 input: null # A path, a glob, a list of them, or - for standard input.
 output: null # null: standard output
+overwrite: false # Also replace an output file that topk_train did not write.
 k: null # null: the k that the model was trained for
 device: auto # cpu, cuda, cuda:1, …
 verify: false # Also compare the checksums of files over 512 MiB.

@@ -37,7 +37,7 @@ def saved_step(folder: Path) -> int:
 
 
 def is_saving(folder: Path) -> bool:
-    return any(folder.glob(f"checkpoints/.step-{'[0-9]' * 9}.tmp"))
+    return any(folder.glob(f"checkpoints/.step-{'[0-9]' * 9}.topk_train-draft"))
 
 
 def start(folder: Path, overrides: list[str]) -> subprocess.Popen:

@@ -75,12 +75,12 @@ def test_a_bad_row_is_located_and_the_old_output_kept(tmp_path):
     rows[1400] = 1e30
     np.save(tmp_path / "rows.npy", rows)
     output = tmp_path / "out.jsonl"
-    output.write_text("old")
+    output.write_text(old := '{"row":0,"labels":["0"],"scores":[1.0]}\n')
     with pytest.raises(SystemExit, match="rows.npy, row 1400 "):
         run_command(
             "predict", model_dir=save_identity_model(tmp_path / "m"), input=tmp_path / "rows.npy", output=output
         )
-    assert output.read_text() == "old"
+    assert output.read_text() == old
 
 
 def test_memory_does_not_grow_with_the_input(tmp_path):

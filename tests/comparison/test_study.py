@@ -25,8 +25,9 @@ class Trainer:
         if len(self.jobs) == self.stop_at:
             raise KeyboardInterrupt
         self.jobs.append(job)
-        (job.folder / "checkpoints" / "step-1").mkdir(parents=True)
-        self.most_kept = max(self.most_kept, len(list(job.folder.parent.glob("*/checkpoints"))))
+        (checkpoint := job.folder / "checkpoints" / "step-000000001").mkdir(parents=True)
+        (checkpoint / "shared.safetensors").touch()
+        self.most_kept = max(self.most_kept, len(list(job.folder.parent.glob("*/checkpoints/*"))))
         rate = job.settings.get("lr", 1.0)
         metrics = {"val/error": abs(math.log(rate / BEST_RATES[job.loss])), "train/step_seconds": 2.0}
         if job.sees_test:

@@ -16,11 +16,18 @@ from topk_train.cli.fast_imports import import_lightning
 from topk_train.cli.run_folder import OUTPUTS, claim
 from topk_train.cli.settings import AUTO
 from topk_train.comparison.ledger import Ledger
-from topk_train.comparison.study import Study
 from topk_train.errors import UserError
+from topk_train.ownership import begins_like, check_replaceable
 from topk_train.parallel.signals import Preempted, pass_on
 
 log = logging.getLogger(__name__)
+
+RESULT_FILES = {
+    "results.txt": begins_like(r"loss .*\nBest settings:\n"),
+    "results.csv": begins_like(r"loss,metric,"),
+    "runs.csv": begins_like(r"loss,.*\bdiverged\b"),
+    "results.png": lambda path: path.with_name("results.csv").exists(),  # It is written after the tables.
+}
 
 
 def _folder(output_dir: object, plan: Plan, data: str) -> Path:
@@ -40,11 +47,14 @@ def compare(config: DictConfig, overrides: Sequence[str]) -> tuple[Path, str]:
     from topk_train.cli.compare_runs import describe_data, is_lower_better, train_job
     from topk_train.comparison.plot import write_plot
     from topk_train.comparison.results import Comparison, write_csv
+    from topk_train.comparison.study import Study
 
     data, has_test = describe_data(plan.configs[plan.baseline])
     folder = _folder(config.output_dir, plan, data)
     with claim(folder):
         ledger = Ledger(folder, plan.shared_setup(data), plan.loss_setups())
+        for name, is_ours in RESULT_FILES.items():
+            check_replaceable(folder / name, is_ours)
         if ledger.records:
             log.info("Resuming in %s, where %d runs have finished.", folder, len(ledger.records))
         else:

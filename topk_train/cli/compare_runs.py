@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import logging
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -24,6 +23,7 @@ from topk_train.errors import DivergenceError
 from topk_train.serving.saved_model import load_model
 from topk_train.training.callbacks.checkpoints import LOWER_IS_BETTER
 from topk_train.training.callbacks.cpu_time import CPU_SECONDS, CpuTimeCallback, cpu_seconds
+from topk_train.training.checkpoint import remove_checkpoints
 
 
 def is_lower_better(metric: str) -> bool:
@@ -80,7 +80,7 @@ def _job_config(base: DictConfig, job: Job) -> DictConfig:
 def train_job(plan: Plan, job: Job) -> Record:
     config = _job_config(plan.configs[job.loss], job)
     if job.finished_in is not None:
-        shutil.rmtree(job.folder, ignore_errors=True)  # What an interrupted test has left.
+        remove_checkpoints(job.folder / "checkpoints")  # What an interrupted test has left.
     try:
         with _warnings_only():
             result = fitting.train(config, save_model=False)

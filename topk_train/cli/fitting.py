@@ -32,6 +32,7 @@ from topk_train.training.optimizer import CompositeOptimizer, DenseRule
 from topk_train.training.report import write_report
 from topk_train.training.resume import check_identity, find_checkpoint
 from topk_train.training.run import RunResult, export, fit_and_test, write_metrics
+from topk_train.training.run_files import check_run_folder
 from topk_train.training.table_optimizer import TableRule
 
 log = logging.getLogger(__name__)
@@ -119,6 +120,7 @@ def train(config: DictConfig, overrides: Collection[str] = (), *, save_model: bo
         ProgressCallback(config.trainer.enable_progress_bar),
     ]
     folder = Path(config.output_dir)
+    check_run_folder(folder)
     checkpoint = find_checkpoint(config.resume, folder)
 
     job = (config.trainer.devices, config.trainer.num_nodes, config.trainer.timeout_minutes)

@@ -11,7 +11,9 @@ from tqdm import tqdm
 
 from topk_train.data.options import ReadOptions
 from topk_train.errors import UserError
+from topk_train.ownership import check_replaceable
 from topk_train.serving.input_files import EncodedRows, encode_files
+from topk_train.serving.output_files import is_output_file
 from topk_train.serving.predictor import Predictor
 
 
@@ -40,7 +42,7 @@ def input_paths(config: DictConfig) -> list[str]:
 
 
 def output_path(config: DictConfig, key: str) -> Path | None:
-    """Where to write, or None for standard output. Never a file that the command reads."""
+    """Where to write, or None for standard output. A file of the user's is refused, unless `overwrite` is set."""
     if config[key] in (None, "-"):
         return None
     path = Path(str(config[key])).expanduser()
@@ -52,6 +54,8 @@ def output_path(config: DictConfig, key: str) -> Path | None:
         sources = [Path(name) for pattern in patterns for name in (pattern, *glob.glob(pattern, recursive=True))]
         if any(source.exists() and path.samefile(source) for source in sources):
             raise UserError(f"{key}={path} would overwrite a file that this command reads; choose another name")
+        if not switch(config, "overwrite") and not path.is_relative_to("/dev"):
+            check_replaceable(path, is_output_file, f"choose another {key}, or set overwrite=true")
     return path
 
 

@@ -11,6 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from topk_train.errors import UserError
+from topk_train.ownership import begins_like, check_replaceable
 from topk_train.parallel.placement import is_requeued, slurm_job_id
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,9 @@ LOCK_WAIT_SECONDS = 3.0  # The ranks of a job that was just killed may take a mo
 def sweep_folder(output_dir: object, now: str) -> str:
     """Hydra's `sweep.dir`, which holds a numbered folder for each trial of a multirun."""
     if output_dir != "auto":
-        return os.path.expanduser(str(output_dir))
+        folder = os.path.expanduser(str(output_dir))
+        check_replaceable(Path(folder, "multirun.yaml"), begins_like(r"hydra:.*\n    name: topk_train\b"))
+        return folder
     # submitit makes each trial a job of its own, whose id the others do not know.
     job = None if "SUBMITIT_EXECUTOR" in os.environ else slurm_job_id()
     return str(OUTPUTS / (now if job is None else f"slurm-{job}"))

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shutil
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from topk_train.comparison.ledger import Ledger, Record
 from topk_train.comparison.search import Point, best_point, open_axes, search
 from topk_train.comparison.space import Axis, settings_at, usable_axes
 from topk_train.errors import UserError
+from topk_train.training.checkpoint import remove_checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +40,7 @@ class LossResult:
 
 def _drop_checkpoints(folders: Iterable[Path]) -> None:
     for folder in folders:
-        if (folder / "checkpoints").is_dir():
-            # Renamed first, so that a half-deleted checkpoint is never reused.
-            shutil.rmtree(folder / ".dropped", ignore_errors=True)
-            shutil.rmtree((folder / "checkpoints").rename(folder / ".dropped"))
+        remove_checkpoints(folder / "checkpoints")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import gc
 import hashlib
 import json
 import logging
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +13,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from topk_train import __version__
-from topk_train.atomic import atomic_folder
+from topk_train.atomic import atomic_folder, remove_drafts
 from topk_train.data.array_files import load_array
 from topk_train.data.dataset import Dataset, Features, Split
 from topk_train.data.featurizer import load_featurizer, save_featurizer
@@ -145,8 +144,7 @@ def cached(build: Callable[[], Dataset], files: Sequence[Path], settings: object
         dataset = _without_gc(build)
         if problem is None and _content_hashes(files) == contents:  # A file may change while it is read.
             try:
-                for draft in folder.parent.glob(f".{folder.name}.*.tmp"):
-                    shutil.rmtree(draft, ignore_errors=True)  # Left by a process that was killed.
+                remove_drafts(folder.parent, folder.name)
                 with atomic_folder(folder) as draft:
                     _save(dataset, draft, contents)
             except OSError as error:

@@ -116,7 +116,7 @@ def download_archive(root: Path) -> Path:
     path = root / ARCHIVES[0]
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / ".download.lock"):
+        with FileLock(root / ".download.topk_train-lock"):
             if not path.is_file():
                 # torchvision sets no timeout, so behind a silent firewall it would wait for minutes.
                 urllib.request.urlopen(CIFAR100.url, timeout=CONNECT_SECONDS).close()

@@ -73,7 +73,7 @@ def find_database(root: str | None) -> Path:
     if found := _database_in(SYSTEM_FOLDER) or _database_in(folder):
         return found
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
+    with FileLock(folder.with_name(".wordnet.topk_train-lock")):
         if _database_in(folder) is None:  # Another rank may have fetched it meanwhile.
             if folder.exists() and any(folder.iterdir()):
                 raise UserError(f"{folder} is not a whole WordNet database; move it away to download one")

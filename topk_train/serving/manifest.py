@@ -53,6 +53,12 @@ def _parse(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def is_saved_model(folder: Path) -> bool:
+    """Whether `folder` is a saved model, sound or not, with no file in it that its manifest does not list."""
+    listed = {MANIFEST_FILE, *_parse(folder)["files"]}
+    return all(path.is_dir() or path.relative_to(folder).as_posix() in listed for path in folder.rglob("*"))
+
+
 def read_manifest(folder: Path, verify: bool = False) -> dict[str, Any]:
     """The manifest, once the files agree with it. Files over 512 MiB are checked by size alone, unless `verify`."""
     manifest = _parse(folder)

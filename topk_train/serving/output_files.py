@@ -14,9 +14,13 @@ import orjson
 
 from topk_train.atomic import atomic_file
 from topk_train.errors import UserError
+from topk_train.ownership import begins_like
 from topk_train.serving.predictor import Prediction
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@](?!\d+(\.\d+)?\Z)|\s*[=@]")
+
+is_output_file = begins_like(r'\{"row":0,.*"scores":|row,id,label_1,|\{\s+"test/top\d+_error":|label,train_rows,true,')
+"""Recognises predictions, the results of `evaluate`, and its table of labels."""
 
 
 @contextmanager

@@ -12,14 +12,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from topk_train.atomic import atomic_folder
+from topk_train.atomic import atomic_folder, published
 from topk_train.data.featurizer import Featurizer, load_featurizer, save_featurizer
 from topk_train.errors import UserError
 from topk_train.models.encoder import Encoder, build_encoder
+from topk_train.ownership import check_replaceable
 from topk_train.serving.calibration import Calibration
 from topk_train.serving.index import LabelIndex
 from topk_train.serving.label_names import LabelNames, write_label_names
-from topk_train.serving.manifest import MANIFEST_FILE, damaged, read_manifest, write_manifest
+from topk_train.serving.manifest import MANIFEST_FILE, damaged, is_saved_model, read_manifest, write_manifest
 
 ENCODER_FILE, LABELS_FILE, NAMES_FILE = "encoder.safetensors", "labels.safetensors", "label_names.jsonl"
 FEATURIZER_FOLDER = "featurizer"
@@ -78,6 +79,7 @@ def save_model(
     calibration: Calibration | None,
 ) -> None:
     """Write the model, replacing any in `folder`. `loss` holds the loss's `name` and its options, as JSON values."""
+    check_replaceable(Path(folder), is_saved_model, "save the model in another folder")
     labels = {
         "vectors": label_vectors.detach().to("cpu", torch.float32).contiguous(),
         "counts": torch.tensor(label_counts, dtype=torch.int64),
@@ -134,7 +136,7 @@ def _assemble(folder: Path, manifest: dict[str, Any], device: torch.device) -> S
 
 def load_model(folder: Path | str, device: torch.device | str = "cpu", *, verify: bool = False) -> SavedModel:
     """Open a saved model. `verify` also reads the files over 512 MiB, to compare their checksums."""
-    folder, device = Path(folder).expanduser(), resolve_device(device)
+    folder, device = published(Path(folder).expanduser()), resolve_device(device)
     manifest = read_manifest(folder, verify)
     try:
         model = _assemble(folder, manifest, device)

@@ -8,7 +8,7 @@ step-000000300/state.json                  format version, progress, and what th
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from topk_train.atomic import publish_folder, sync
+from topk_train.atomic import DRAFT_SUFFIX, publish_folder, remove_drafts, remove_folder, sync
 from topk_train.errors import UserError
+from topk_train.ownership import check_replaceable, is_replaceable
 from topk_train.parallel.ranks import Ranks
 from topk_train.training.module import TopKModule
 from topk_train.training.tensor_files import TensorFile, write_tensors
@@ -37,6 +38,21 @@ def checkpoint_name(step: int) -> str:
 def list_checkpoints(folder: Path) -> list[Path]:
     """The finished checkpoints in `folder`, oldest first."""
     return sorted(path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether `folder` is named like a checkpoint, sound or not, and holds no file but a checkpoint's."""
+    own_files = rf"{STATE_FILE}|{SHARED_FILE}|labels-\d+-\d+\.safetensors"
+    names = [path.name for path in folder.iterdir()]
+    has_own_name = re.fullmatch(r"step-\d{9,}", folder.name) is not None
+    return has_own_name and SHARED_FILE in names and all(re.fullmatch(own_files, name) for name in names)
+
+
+def remove_checkpoints(folder: Path, keep: Collection[Path] = ()) -> None:
+    """Remove the checkpoints in `folder`, but for those in `keep` and any in which the user has put a file."""
+    for checkpoint in list_checkpoints(folder):
+        if checkpoint not in keep and is_replaceable(checkpoint, is_checkpoint):
+            remove_folder(checkpoint)
 
 
 def _shard_file(folder: Path, first: int, end: int) -> Path:
@@ -58,7 +74,7 @@ def _together(action: Callable[[], None], ranks: Ranks, device: torch.device, dr
     cause = None
     try:
         action()
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, UserError) as error:
         cause = error
     if ranks.max(torch.tensor(int(cause is not None), device=device)):
         shutil.rmtree(draft, ignore_errors=True)
@@ -79,12 +95,12 @@ def save_checkpoint(folder: Path, module: TopKModule, state: dict[str, Any]) -> 
         raise module.diverged("weights are", module.step)
     shares = [head.shards.share(head.num_labels, rank) for rank in range(head.shards.size)]
     state = {"format_version": FORMAT_VERSION, "shards": [[part.start, part.stop] for part in shares if part], **state}
-    draft = folder.with_name(f".{folder.name}.tmp")
+    draft = folder.with_name(f".{folder.name}{DRAFT_SUFFIX}")
 
     def begin() -> None:
         if ranks.rank == 0:
-            for leftover in folder.parent.glob(".step-*"):
-                shutil.rmtree(leftover, ignore_errors=True)
+            check_replaceable(folder, is_checkpoint)
+            remove_drafts(folder.parent)
             draft.mkdir(parents=True)
             (draft / STATE_FILE).write_text(json.dumps(state), encoding="utf-8")
 

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning.loggers import CSVLogger, Logger
+from lightning_fabric.loggers import CSVLogger
+from pytorch_lightning.loggers import Logger
 
 from topk_train.data.dataset import Dataset
 from topk_train.training.run import RunResult
@@ -21,7 +22,12 @@ class Publisher(ABC):
         """Called once, when the run's folder is complete."""
 
 
-class _MetricsFile(CSVLogger):
+class MetricsFile(CSVLogger, Logger):
+    """Fabric's CSV logger. The Trainer's own would also write over any `hparams.yaml` in the folder."""
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """The settings are in `config.yaml`."""
+
     def save(self) -> None:
         # Lightning also saves after an error, which a second one must not hide. Checkpoints hold the same figures.
         try:
@@ -32,7 +38,7 @@ class _MetricsFile(CSVLogger):
 
 def csv_loggers(output_dir: Path, config: dict[str, Any], is_resumed: bool) -> list[Logger]:
     """Writes `metrics.csv` in the run's folder."""
-    return [_MetricsFile(output_dir, name="", version="", flush_logs_every_n_steps=10**9)]
+    return [MetricsFile(output_dir, name="", version="", flush_logs_every_n_steps=10**9)]
 
 
 def finish_loggers(loggers: list[Logger], result: RunResult, dataset: Dataset) -> None:

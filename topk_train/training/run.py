@@ -11,6 +11,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from lightning_fabric.loggers import CSVLogger
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.plugins.environments import LightningEnvironment
@@ -130,7 +131,7 @@ def fit_and_test(
 def replay_history(history: list[dict[str, float]], loggers: list[Logger]) -> None:
     """A CSV logger starts its file anew, so it gets the checkpoint's history again; wandb continues by itself."""
     for logger in loggers:
-        if isinstance(logger, pl.loggers.CSVLogger):
+        if isinstance(logger, CSVLogger):
             for entry in history:
                 logger.log_metrics({key: value for key, value in entry.items() if key != "step"}, int(entry["step"]))
 

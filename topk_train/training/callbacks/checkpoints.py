@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import shutil
 import signal
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ import torch
 
 from topk_train.errors import UserError
 from topk_train.parallel.signals import Preempted, catch_stop_signals
-from topk_train.training.checkpoint import checkpoint_name, list_checkpoints, save_checkpoint
+from topk_train.training.checkpoint import checkpoint_name, remove_checkpoints, save_checkpoint
 from topk_train.training.module import TopKModule
 
 log = logging.getLogger(__name__)
@@ -73,10 +72,7 @@ class CheckpointCallback(pl.Callback):
         save_checkpoint(latest, module, state)
         self._saved_at = time.monotonic()
         if module.ranks.rank == 0:
-            for old in list_checkpoints(self.folder):
-                if old != latest and (self.best_step is None or old != self.best):
-                    # Renamed first, so that a half-deleted folder never looks like a checkpoint.
-                    shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")), ignore_errors=True)
+            remove_checkpoints(self.folder, keep=[latest] if self.best_step is None else [latest, self.best])
             for logger in module.loggers:
                 logger.save()
 
