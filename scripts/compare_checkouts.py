@@ -1,0 +1,94 @@
+"""Shows whether a change alters any result, or the time of a step: python scripts/compare_checkouts.py OTHER_CHECKOUT
+
+Makes the same seeded runs with this checkout and with another, such as a `git worktree` of the last release. Their loss
+curves, metrics, final weights and optimiser state must agree bit for bit. The two take turns, so that a drift in the
+machine's speed hits both alike.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+THIS_CHECKOUT = Path(__file__).resolve().parents[1]
+TEXT = "data=files data.train=rows.txt data.cache=false model.dim=128 trainer.max_epochs=3"
+DENSE = "data.num_labels=3000 data.train_rows=40000 data.val_rows=300 data.test_rows=300 trainer.max_epochs=2"
+RUNS = {
+    "dense head, cross-entropy": f"{DENSE} head=dense loss=cross_entropy model=mlp model.dropout=0.1",
+    "fused head, rare labels": f"{TEXT} head=fused loss=lk_sparse rare_label_power=0.5 trainer.gradient_clip_val=1",
+    "shortlist head, defaults": f"{TEXT} head=shortlist",
+    "two ranks, ddp": f"{TEXT} head=fused trainer.devices=2 strategy=ddp trainer.max_steps=150",
+    "two ranks, sharded": f"{DENSE} head=shortlist trainer.devices=2 strategy=sharded trainer.max_steps=150",
+}
+
+
+def write_texts(path: Path, rows: int = 20_000, labels: int = 3000) -> None:
+    """Rows in fastText's format, whose words hint at their labels."""
+    draw = random.Random(0)
+    with path.open("w") as file:
+        for _ in range(rows):
+            true = {int(labels * draw.random() ** 2) for _ in range(draw.randint(1, 3))}
+            words = [f"w{3 * label + draw.randrange(6)}" for label in true for _ in range(3)]
+            words += [f"w{draw.randrange(3 * labels)}" for _ in range(6)]
+            print(*(f"__label__{label}" for label in sorted(true)), *words, file=file)
+
+
+def train(checkout: Path, overrides: list[str], folder: Path) -> tuple[dict[str, object], float]:
+    """Everything that the run's last checkpoint and metrics hold but for times, and its seconds a step."""
+    command = [sys.executable, "-m", "topk_train", *overrides, "device=cpu", "trainer.threads=1"]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    done = subprocess.run(
+        [*command, f"output_dir={folder}"], cwd=folder.parent, env=environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{checkout} failed:\n{done.stderr}")
+    last = max(folder.glob("checkpoints/step-*"))
+    metrics = json.loads((folder / "metrics.json").read_text())
+    entries = [*json.loads((last / "state.json").read_text())["history"], metrics]
+    results: dict[str, object] = {
+        f"{key} (entry {place})": value
+        for place, entry in enumerate(entries)
+        for key, value in entry.items()
+        if not key.endswith(("seconds", "_ms"))
+    }
+    for path in [*last.glob("*.safetensors"), *folder.glob("model/*.safetensors")]:
+        results |= {f"{path.name}:{name}": array for name, array in load_file(path).items()}
+    return results, metrics["train/step_seconds"] / metrics["train/steps"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("other", type=Path)
+    parser.add_argument("--rounds", type=int, default=1, help="runs of each kind; the times are medians")
+    parser.add_argument("--also", nargs="*", default=[], help="overrides for this checkout alone")
+    arguments = parser.parse_args()
+    print("| Run | Values compared | Differences | ms a step, other | ms a step, this | Ratio |\n" + "|---" * 6 + "|")
+    differences = []
+    with tempfile.TemporaryDirectory() as scratch:
+        write_texts(Path(scratch, "rows.txt"))
+        for name, overrides in RUNS.items():
+            seconds = []
+            for turn in range(arguments.rounds):
+                old, old_step = train(arguments.other.resolve(), overrides.split(), Path(scratch, f"old {name} {turn}"))
+                new, new_step = train(
+                    THIS_CHECKOUT, overrides.split() + arguments.also, Path(scratch, f"new {name} {turn}")
+                )
+                seconds.append((old_step, new_step))
+            changed = [f"{name}: {key}" for key, value in old.items() if not np.array_equal(value, new.get(key))]
+            differences += changed
+            before, after = (1000 * statistics.median(times) for times in zip(*seconds, strict=True))
+            print(f"| {name} | {len(old)} | {len(changed)} | {before:.1f} | {after:.1f} | {after / before:.2f} |")
+    if differences:
+        sys.exit("These differ:\n" + "\n".join(differences[:20]))
+
+
+if __name__ == "__main__":
+    main()
