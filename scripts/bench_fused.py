@@ -14,7 +14,7 @@ from topk_train import lk_loss
 from topk_train.kernels.rows import RowGradient
 from topk_train.losses import Lk
 from topk_train.losses.sources import LinearSource
-from topk_train.losses.surrogate import Truth
+from topk_train.losses.surrogate import Targets
 from topk_train.models.heads.exact import Head
 from topk_train.models.table import random_rows
 from topk_train.training.table_optimizer import TableRule
@@ -42,7 +42,7 @@ def fused_step(weight: torch.Tensor, batch: int) -> Callable[[], None]:
 
     def step() -> None:
         hidden = torch.randn(batch, weight.shape[1], requires_grad=True)
-        truth = Truth(torch.randint(len(weight), (batch, 1)), torch.ones(batch, 1, dtype=torch.float64))
+        truth = Targets(torch.randint(len(weight), (batch, 1)), torch.ones(batch, 1, dtype=torch.float64))
         head(surrogate, hidden, truth)[0].mean().backward()
         rule.apply(weight, state, RowGradient.join([head.table.pending.pop()]), 1.0, 0)
 

@@ -20,7 +20,7 @@ from sklearn.datasets import load_svmlight_file
 
 from topk_train.data.assembly import gather
 from topk_train.data.chunk import Chunk, SparseRows
-from topk_train.data.reading import read_chunks
+from topk_train.data.reading.streams import read_chunks
 
 NUM_FEATURES, NUM_LABELS = 200_000, 100_000
 FEATURES_PER_ROW, LABELS_PER_ROW = 50, 4

@@ -23,8 +23,8 @@ from peers import peer_python
 
 from topk_train.data.dataset import Dataset, Split
 from topk_train.data.files import load_files
-from topk_train.data.ragged import Ragged
 from topk_train.metrics import RankingMetrics, propensity_weights
+from topk_train.ragged import Ragged
 
 METRICS = ("p@1", "p@5", "r@5", "psp@5")
 PEERS = ("omikuji", "pecos", "napkinxc")

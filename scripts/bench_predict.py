@@ -30,9 +30,9 @@ import scipy.sparse
 
 from topk_train import Predictor
 from topk_train.data.assembly import gather
-from topk_train.data.ragged import Ragged
-from topk_train.data.reading import ReadOptions, read_chunks
-from topk_train.serving.index import search_recall
+from topk_train.data.reading.streams import ReadOptions, read_chunks
+from topk_train.inference.index import search_recall
+from topk_train.ragged import Ragged
 
 Contender = Callable[[range], list[float]]  # The seconds that each of these queries takes.
 ROUNDS = 10

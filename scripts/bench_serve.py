@@ -24,7 +24,7 @@ import numpy as np
 import orjson
 
 from topk_train import Predictor
-from topk_train.data.reading import ReadOptions, read_chunks
+from topk_train.data.reading.streams import ReadOptions, read_chunks
 
 DISTINCT_QUERIES = 2000
 MEMORY_SAMPLES = 5

@@ -15,7 +15,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from topk_train.comparison.plot import draw_intervals, style
+from topk_train.reports.comparison.plot import draw_intervals, style
 
 Row = dict[str, Any]
 

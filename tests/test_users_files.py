@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from tests.cli.in_process import run_command
+from tests.inference.sample_models import SAMPLES, save_identity_model
 from tests.runs import TINY, run
-from tests.serving.in_process import run_command
-from tests.serving.sample_models import SAMPLES, save_identity_model
 from topk_train import Predictor, atomic
 from topk_train.errors import UserError
 

@@ -3,16 +3,28 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from topk_train import aliases
+
 if TYPE_CHECKING:
+    from topk_train.inference.predictor import Predictor
     from topk_train.losses import LkLoss, linear_lk_loss, linear_topk, lk_loss
-    from topk_train.serving.predictor import Predictor
 
 __all__ = ["LkLoss", "Predictor", "linear_lk_loss", "linear_topk", "lk_loss"]
 __version__ = "0.1.0"
 
+_MODULE_OF = {
+    "LkLoss": "losses",
+    "Predictor": "inference.predictor",
+    "linear_lk_loss": "losses",
+    "linear_topk": "losses",
+    "lk_loss": "losses",
+}
+
+aliases.install()
+
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that `--help` and a mistyped option do not wait for torch.
-    if name not in __all__:
+    # Each name is imported on first use, so that `--help` and a mistyped option do not wait for torch.
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("topk_train.serving.predictor" if name == "Predictor" else "topk_train.losses"), name)
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -1,5 +1,5 @@
 # CIFAR-100; see docs/images.md.
-_target_: topk_train.data.cifar.load_cifar100
+_target_: topk_train.data.sets.cifar.load_cifar100
 root: null # The official archive or its folder, or train/ and test/ class folders. null: cifar100 in the data root.
 download: true # Fetch the archive if root does not hold it.
 label_noise: 0.0 # The share of training and validation labels swapped for another of their superclass.

@@ -1,5 +1,5 @@
 # p is drawn from a Dirichlet distribution and is also the input.
-_target_: topk_train.data.dirichlet.load_dirichlet
+_target_: topk_train.data.sets.dirichlet.load_dirichlet
 batch_size: auto
 # figure1: Dirichlet(α, α, 1, 1, 1). figure2: Dirichlet(α · (.15, .15, .15, .2, .35)). symmetric: Dirichlet(α, …, α).
 setting: figure2

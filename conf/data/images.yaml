@@ -1,5 +1,5 @@
 # Any image set in ROOT/train/<class>/, with optional val/ and test/; see docs/images.md.
-_target_: topk_train.data.image_folders.load_image_folders
+_target_: topk_train.data.sets.image_folders.load_image_folders
 root: ???
 image_size: 32 # The side that each image's central square is resized to.
 val_fraction: 0.1 # Used when there is no val/.

@@ -1,5 +1,5 @@
 # Retrieval with a known p, of any size; see docs/experiments.md.
-_target_: topk_train.data.synthetic.load_synthetic
+_target_: topk_train.data.sets.synthetic.load_synthetic
 batch_size: auto
 num_labels: 5000
 train_rows: 100000

@@ -1,5 +1,5 @@
 # WordNet 3.0 as large-label retrieval: a synset's lemmas and gloss are the text, and other synsets are its labels.
-_target_: topk_train.data.wordnet.load_wordnet
+_target_: topk_train.data.sets.wordnet.load_wordnet
 batch_size: auto
 
 task: related  # related: 113,595 labels; hypernym: 20,472

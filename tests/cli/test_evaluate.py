@@ -4,8 +4,8 @@ import json
 import numpy as np
 import pytest
 
-from tests.serving.in_process import run_command
-from tests.serving.sample_models import (
+from tests.cli.in_process import run_command
+from tests.inference.sample_models import (
     SAMPLES,
     random_texts,
     save_identity_model,

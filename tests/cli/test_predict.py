@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.serving.in_process import run_command
-from tests.serving.sample_models import (
+from tests.cli.in_process import run_command
+from tests.inference.sample_models import (
     SAMPLES,
     random_texts,
     save_colour_model,

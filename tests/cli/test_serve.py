@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from tests.serving.sample_models import save_kitchen_model
+from tests.inference.sample_models import save_kitchen_model
 from topk_train import Predictor
 from topk_train.cli.serve import read_api_key
 from topk_train.errors import UserError

@@ -12,8 +12,8 @@ from PIL import Image
 from torchvision.datasets import CIFAR100
 
 from tests.data.cifar_samples import SAMPLES, archive, binary, python2_pickle, python3_pickle, sample
-from topk_train.data import cifar_files
-from topk_train.data.cifar import CLASS_NAMES, SUPERCLASSES, load_cifar100
+from topk_train.data.sets import cifar_files
+from topk_train.data.sets.cifar import CLASS_NAMES, SUPERCLASSES, load_cifar100
 from topk_train.errors import UserError
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from topk_train.data import embedding_cache
-from topk_train.data.embedding_cache import EmbeddingCache, content_key, network_key
+from topk_train.data.featurizers import embedding_cache
+from topk_train.data.featurizers.embedding_cache import EmbeddingCache, content_key, network_key
 
 
 def fetch(numbers, computed, network="net", fail_at=None):

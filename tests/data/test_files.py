@@ -13,7 +13,7 @@ from scipy import sparse
 from tests.data.written import SAMPLES, lists, matrix, named_labels, rows_of, write
 from topk_train.data.assembly import FeatureOptions
 from topk_train.data.files import ModelStart, load_files
-from topk_train.data.reading import ReadOptions, numbered_names, read_chunks, read_filter_pairs
+from topk_train.data.reading.streams import ReadOptions, numbered_names, read_chunks, read_filter_pairs
 from topk_train.data.splitting import SplitOptions
 from topk_train.errors import UserError
 

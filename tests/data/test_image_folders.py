@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from topk_train.data import image_folders
-from topk_train.data.image_folders import load_image_folders
-from topk_train.data.image_sets import interleaved
 from topk_train.data.root import data_root
+from topk_train.data.sets import image_folders
+from topk_train.data.sets.image_folders import load_image_folders
+from topk_train.data.sets.image_sets import interleaved
 from topk_train.errors import UserError
 
 COLOURS = {"blue": (0, 0, 255), "grün (1)": (0, 255, 0), "red": (255, 0, 0)}

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from topk_train.data.dirichlet import load_dirichlet
-from topk_train.data.synthetic import load_synthetic
+from topk_train.data.sets.dirichlet import load_dirichlet
+from topk_train.data.sets.synthetic import load_synthetic
 from topk_train.errors import UserError
 from topk_train.theory import is_consistent
 

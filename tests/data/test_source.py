@@ -8,8 +8,8 @@ import tracemalloc
 import pytest
 
 from tests.data.written import SAMPLES, rows_of, write
-from topk_train.data import source
-from topk_train.data.reading import read_chunks
+from topk_train.data.reading import source
+from topk_train.data.reading.streams import read_chunks
 from topk_train.errors import UserError
 
 SAVED_AS = {
@@ -97,7 +97,7 @@ def test_a_file_that_holds_no_rows_says_why(tmp_path, content, message):
 )
 def test_streaming_holds_a_small_part_of_the_file(tmp_path, monkeypatch, header, row):
     monkeypatch.setattr(source, "BLOCK_BYTES", 1 << 16)
-    monkeypatch.setattr("topk_train.data.formats.records._BATCH_CHARACTERS", 1 << 16)
+    monkeypatch.setattr("topk_train.data.reading.formats.records._BATCH_CHARACTERS", 1 << 16)
     path = write(tmp_path, header + row.replace("TEXT", "green leaf " * 400) * 2000)
     tracemalloc.start()
     try:

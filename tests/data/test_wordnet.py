@@ -11,9 +11,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from tests.data.written import named_labels
-from topk_train.data import wordnet, wordnet_files
 from topk_train.data.files import ModelStart
-from topk_train.data.wordnet import load_wordnet
+from topk_train.data.sets import wordnet, wordnet_files
+from topk_train.data.sets.wordnet import load_wordnet
 from topk_train.errors import UserError
 
 INSTALLED = wordnet_files.SYSTEM_FOLDER

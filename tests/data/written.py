@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from topk_train.data.reading import ReadOptions, read_chunks
+from topk_train.data.reading.streams import ReadOptions, read_chunks
 
 SAMPLES = Path(__file__).parents[2] / "data" / "samples"
 

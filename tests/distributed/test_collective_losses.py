@@ -6,8 +6,8 @@ import torch
 from tests.distributed.jobs import config_for
 from tests.distributed.test_equivalence import LOSSES
 from topk_train.cli.builders import build_surrogate, choose_loss
-from topk_train.data.synthetic import load_synthetic
-from topk_train.losses.surrogate import Truth
+from topk_train.data.sets.synthetic import load_synthetic
+from topk_train.losses.surrogate import Targets
 from topk_train.models.heads.exact import DenseHead, Head
 from topk_train.parallel.ranks import Ranks
 
@@ -18,7 +18,7 @@ def losses_and_gradients(configs):
     """With the embedding [1], each label's vector is its score."""
     ranks, found = Ranks.world(), []
     own = ranks.share(len(SCORES))
-    truth = Truth(torch.tensor([[1]]), torch.ones(1, 1, dtype=torch.float64))
+    truth = Targets(torch.tensor([[1]]), torch.ones(1, 1, dtype=torch.float64))
     for config in configs:
         for kind in (DenseHead, Head):
             head = kind(torch.tensor(SCORES, dtype=torch.float64)[own.start : own.stop, None], len(SCORES), ranks)

@@ -16,7 +16,7 @@ from tests.distributed.jobs import (
     train,
     untimed,
 )
-from topk_train.serving.saved_model import load_model
+from topk_train.inference.saved_model import load_model
 from topk_train.training.checkpoint import VECTORS
 
 LOSSES = ["lk", "lk_smooth", "lk_sparse", "lk_ranked", "l2", "l3", "l4", "cross_entropy", "bce"]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from topk_train.kernels.candidates import Keep, find_candidates
+from topk_train.kernels.candidates import CandidateRule, find_candidates
 
 
 def random_case(seed):
@@ -17,7 +17,7 @@ def random_case(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_every_score_over_the_floor_and_the_cut_is_kept(seed, kernels):
     scores, tiles = random_case(seed)
-    found = find_candidates(tiles, Keep(100, 5.0, 1.0))
+    found = find_candidates(tiles, CandidateRule(100, 5.0, 1.0))
     ordered = scores.double().sort(dim=1, descending=True).values
     floor = ((ordered.cumsum(dim=1) - 5) / torch.arange(1, 5001)).amax(dim=1).maximum(ordered[:, 0] - 1)
     for row in range(6):
@@ -33,4 +33,4 @@ def test_the_best_by_count_are_those_of_a_stable_sort(seed, kernels):
     scores, tiles = random_case(seed)
     count = 1 + 3 * seed
     expected = scores.sort(dim=1, descending=True, stable=True).indices[:, :count].sort(dim=1).values
-    assert torch.equal(find_candidates(tiles, Keep(count)).ids, expected)
+    assert torch.equal(find_candidates(tiles, CandidateRule(count)).ids, expected)

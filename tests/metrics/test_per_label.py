@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from topk_train.data.ragged import Ragged
 from topk_train.metrics import LabelMetrics
+from topk_train.ragged import Ragged
 
 
 def measure(k, label_counts, rankings, truths):

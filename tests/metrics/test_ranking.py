@@ -3,9 +3,9 @@ import pytest
 import scipy.sparse
 import torch
 
-from topk_train.data.ragged import Ragged
 from topk_train.errors import UserError
 from topk_train.metrics import LabelMetrics, RankingMetrics, drop_pairs, propensity_weights
+from topk_train.ragged import Ragged
 
 
 def measure(rankings, truths, ks, weights=(1,) * 8):

@@ -4,14 +4,15 @@ import torch
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from topk_train.data.dataset import Dataset, Features, Split
-from topk_train.data.ragged import Ragged
+from topk_train.data.dataset import Dataset, Split
+from topk_train.data.features import Features
 from topk_train.models.bags import embed_bags
 from topk_train.models.continuation import continued_encoder
 from topk_train.models.encoders.bag import BagEncoder
 from topk_train.models.heads.start import DOUBT, UNSEEN_NORM, start_from_data
 from topk_train.models.inputs import to_inputs
 from topk_train.models.table import Table, random_rows
+from topk_train.ragged import Ragged
 
 BAGS = Features(Ragged(np.array([0, 2, 2, 5]), np.array([0, 3, 3, 1, 2], np.int32), np.arange(1, 6, dtype=np.float32)))
 AS_MATRIX = torch.tensor([[1.0, 0, 0, 2], [0, 0, 0, 0], [0, 4, 5, 3]])

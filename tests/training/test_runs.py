@@ -11,7 +11,7 @@ from tests.runs import TINY, configure, run
 from topk_train import Predictor
 from topk_train.cli import settings
 from topk_train.cli.main import CONF
-from topk_train.data.synthetic import load_synthetic
+from topk_train.data.sets.synthetic import load_synthetic
 from topk_train.errors import DivergenceError, UserError
 
 LOSSES = sorted(path.stem for path in (CONF / "loss").glob("*.yaml"))

@@ -13,7 +13,7 @@ from tests.distributed.jobs import dense_rows, placed, train, with_signal
 from tests.distributed.wandb_mock import KEY, offline_runs, private_variables, wandb_service
 from tests.runs import configure
 from topk_train.cli import builders, settings
-from topk_train.data.synthetic import load_synthetic
+from topk_train.data.sets.synthetic import load_synthetic
 from topk_train.errors import UserError
 from topk_train.parallel.signals import Preempted
 from topk_train.training.wandb_logger import STEP, wandb_loggers

@@ -14,8 +14,9 @@ from omegaconf import DictConfig, open_dict
 from topk_train.cli.settings import AUTO, fill, flatten, plain, replace_group
 from topk_train.data.assembly import ModelStart
 from topk_train.data.dataset import Dataset
-from topk_train.data.pretrained import PretrainedFeaturizer
+from topk_train.data.featurizers.pretrained import PretrainedFeaturizer
 from topk_train.errors import UserError
+from topk_train.inference.saved_model import SavedModel
 from topk_train.losses.surrogate import Surrogate
 from topk_train.models.continuation import continued_encoder
 from topk_train.models.encoder import Encoder
@@ -25,7 +26,6 @@ from topk_train.models.heads.start import start_from_data
 from topk_train.models.table import random_rows
 from topk_train.parallel.ranks import ALONE, Ranks
 from topk_train.plugins import module_for
-from topk_train.serving.saved_model import SavedModel
 from topk_train.training import defaults
 from topk_train.training.schedule import Schedule
 

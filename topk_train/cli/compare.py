@@ -15,10 +15,10 @@ from topk_train.cli.compare_plan import Plan, make_plan
 from topk_train.cli.fast_imports import import_lightning
 from topk_train.cli.run_folder import OUTPUTS, claim
 from topk_train.cli.settings import AUTO
-from topk_train.comparison.ledger import Ledger
 from topk_train.errors import UserError
 from topk_train.ownership import begins_like, check_replaceable
 from topk_train.parallel.signals import Preempted, pass_on
+from topk_train.reports.comparison.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ def compare(config: DictConfig, overrides: Sequence[str]) -> tuple[Path, str]:
     plan = make_plan(config, overrides)
     import_lightning()
     from topk_train.cli.compare_runs import describe_data, is_lower_better, train_job
-    from topk_train.comparison.plot import write_plot
-    from topk_train.comparison.results import Comparison, write_csv
-    from topk_train.comparison.study import Study
+    from topk_train.reports.comparison.plot import write_plot
+    from topk_train.reports.comparison.results import Comparison, write_csv
+    from topk_train.reports.comparison.study import Study
 
     data, has_test = describe_data(plan.configs[plan.baseline])
     folder = _folder(config.output_dir, plan, data)

@@ -11,9 +11,9 @@ from omegaconf import DictConfig
 
 from topk_train import __version__
 from topk_train.cli import settings
-from topk_train.comparison.space import Axis
 from topk_train.errors import UserError
 from topk_train.parallel.placement import find_placement
+from topk_train.reports.comparison.space import Axis
 
 OWN_OPTIONS = ("losses", "baseline", "trials", "seeds", "search", "output_dir", "resume")
 # These do not change a result, so they may differ when a comparison resumes.

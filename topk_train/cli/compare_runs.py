@@ -15,12 +15,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from topk_train.cli import builders, fitting
 from topk_train.cli.compare_plan import Plan
-from topk_train.comparison.ledger import Record
-from topk_train.comparison.study import Job
 from topk_train.data.assembly import ModelStart
 from topk_train.data.dataset import Dataset
 from topk_train.errors import DivergenceError
-from topk_train.serving.saved_model import load_model
+from topk_train.inference.saved_model import load_model
+from topk_train.reports.comparison.ledger import Record
+from topk_train.reports.comparison.study import Job
 from topk_train.training.callbacks.checkpoints import LOWER_IS_BETTER
 from topk_train.training.callbacks.cpu_time import CPU_SECONDS, CpuTimeCallback, cpu_seconds
 from topk_train.training.checkpoint import remove_checkpoints

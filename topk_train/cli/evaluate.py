@@ -6,12 +6,12 @@ import logging
 from omegaconf import DictConfig
 
 from topk_train.cli.model_input import encoded_input, listed, load_predictor, output_path, switch
-from topk_train.data.label_files import read_label_names
-from topk_train.data.reading import numbered_names, read_filter_pairs
+from topk_train.data.reading.label_files import read_label_names
+from topk_train.data.reading.streams import numbered_names, read_filter_pairs
 from topk_train.errors import UserError
-from topk_train.serving.evaluation import Evaluation
-from topk_train.serving.output_files import csv_lines, open_output
-from topk_train.serving.predictor import Predictor
+from topk_train.inference.evaluation import Evaluation
+from topk_train.inference.output_files import csv_lines, open_output
+from topk_train.inference.predictor import Predictor
 
 log = logging.getLogger(__name__)
 

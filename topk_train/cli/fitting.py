@@ -14,6 +14,7 @@ from topk_train.atomic import write_text
 from topk_train.cli import builders, settings
 from topk_train.data.dataset import Dataset
 from topk_train.errors import UserError
+from topk_train.inference.saved_model import load_model, resolve_device
 from topk_train.kernels.warm_up import warm_up
 from topk_train.losses.surrogate import Surrogate
 from topk_train.metrics import propensity_weights
@@ -21,7 +22,7 @@ from topk_train.models.encoder import Encoder
 from topk_train.models.table import Table
 from topk_train.parallel.job import join_job
 from topk_train.parallel.ranks import Ranks
-from topk_train.serving.saved_model import load_model, resolve_device
+from topk_train.reports.html import write_report
 from topk_train.training.callbacks.checkpoints import CheckpointCallback
 from topk_train.training.callbacks.progress import ProgressCallback
 from topk_train.training.callbacks.retrieval import RetrievalCallback
@@ -29,7 +30,6 @@ from topk_train.training.callbacks.support import SupportCallback
 from topk_train.training.loggers import finish_loggers
 from topk_train.training.module import TopKModule
 from topk_train.training.optimizer import CompositeOptimizer, DenseRule
-from topk_train.training.report import write_report
 from topk_train.training.resume import check_identity, find_checkpoint
 from topk_train.training.run import RunResult, export, fit_and_test, write_metrics
 from topk_train.training.run_files import check_run_folder

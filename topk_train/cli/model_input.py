@@ -9,12 +9,12 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig
 from tqdm import tqdm
 
-from topk_train.data.options import ReadOptions
+from topk_train.data.reading.options import ReadOptions
 from topk_train.errors import UserError
+from topk_train.inference.input_files import EncodedRows, encode_files
+from topk_train.inference.output_files import is_output_file
+from topk_train.inference.predictor import Predictor
 from topk_train.ownership import check_replaceable
-from topk_train.serving.input_files import EncodedRows, encode_files
-from topk_train.serving.output_files import is_output_file
-from topk_train.serving.predictor import Predictor
 
 
 def listed(value: Any) -> list[Any]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from topk_train.cli.model_input import encoded_input, listed, load_predictor, output_path, switch
-from topk_train.data.source import open_source
+from topk_train.data.reading.source import open_source
 from topk_train.errors import UserError
-from topk_train.serving.output_files import PredictionWriter, open_output
+from topk_train.inference.output_files import PredictionWriter, open_output
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from omegaconf import DictConfig
 
 from topk_train.cli.model_input import load_predictor
 from topk_train.errors import UserError
-from topk_train.serving.schema import Limits
-from topk_train.serving.server import listen, serve
+from topk_train.server.listener import listen, serve
+from topk_train.server.schema import Limits
 
 
 def read_api_key(path: str | None) -> str | None:

@@ -11,17 +11,18 @@ import numpy as np
 from tqdm import tqdm
 
 from topk_train.data.chunk import Chunk, LabelRows, RawInputs, SparseRows, kind_of
-from topk_train.data.dataset import Dataset, Features, Split
-from topk_train.data.featurizer import Featurizer
+from topk_train.data.dataset import Dataset, Split
+from topk_train.data.features import Features
+from topk_train.data.featurizers.base import Featurizer
 from topk_train.data.featurizers.dense import DenseFeaturizer
 from topk_train.data.featurizers.sparse import SparseFeaturizer
 from topk_train.data.featurizers.text import TextFeaturizer
 from topk_train.data.label_set import LabelSet
-from topk_train.data.ragged import Ragged
 from topk_train.data.rows import join_rows
 from topk_train.data.splitting import SplitOptions, sample, split_rows
 from topk_train.data.texts import Texts
 from topk_train.errors import UserError
+from topk_train.ragged import Ragged
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,12 @@ from filelock import FileLock, Timeout
 from topk_train import __version__
 from topk_train.atomic import atomic_folder, remove_drafts
 from topk_train.data.array_files import load_array
-from topk_train.data.dataset import Dataset, Features, Split
-from topk_train.data.featurizer import load_featurizer, save_featurizer
-from topk_train.data.ragged import Ragged
+from topk_train.data.dataset import Dataset, Split
+from topk_train.data.features import Features
+from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.root import data_root
 from topk_train.data.texts import Texts
+from topk_train.ragged import Ragged
 
 logger = logging.getLogger(__name__)
 

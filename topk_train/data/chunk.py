@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, count, pairwise
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from topk_train.data.options import ReadOptions
-from topk_train.data.ragged import Ragged
 from topk_train.data.rows import join_rows, offsets_of, slice_rows
+from topk_train.ragged import Ragged
 
 
 @dataclass(frozen=True)
@@ -110,19 +109,3 @@ class Chunk:
 
     def _part(self, rows: slice) -> "Chunk":
         return Chunk(self.inputs[rows], self.labels[rows], self.ids and self.ids[rows], self.keys and self.keys[rows])
-
-
-@dataclass
-class Request:
-    """What a reader is asked for. It may settle an unset option in `options`, which then holds for later files."""
-
-    options: ReadOptions
-    need_labels: bool
-    key_column: str | None = None  # a column to split the rows by
-    said: set[str] = field(default_factory=set)
-
-    def is_first(self, topic: str) -> bool:
-        """True once for each topic, so that a note is not repeated for every row or file."""
-        is_new = topic not in self.said
-        self.said.add(topic)
-        return is_new

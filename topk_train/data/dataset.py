@@ -3,30 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
-from topk_train.data.ragged import Ragged
-
-if TYPE_CHECKING:
-    from topk_train.data.featurizer import Featurizer
-
-
-@dataclass(frozen=True)
-class Features:
-    """An encoder's input for some rows: weighted bags of feature ids, a dense array, or both."""
-
-    bags: Ragged | None = None
-    dense: np.ndarray | None = None  # float32 (rows, width), or uint8 images (rows, height, width, 3)
-
-    def __len__(self) -> int:
-        return len(self.bags) if self.bags is not None else 0 if self.dense is None else len(self.dense)
-
-    def take(self, rows: np.ndarray) -> "Features":
-        return Features(
-            None if self.bags is None else self.bags.take(rows), None if self.dense is None else self.dense[rows]
-        )
+from topk_train.data.features import Features
+from topk_train.data.featurizers.base import Featurizer
+from topk_train.ragged import Ragged
 
 
 @dataclass(frozen=True)
@@ -61,7 +44,7 @@ class Dataset:
     test: Split | None
     num_labels: int
     num_features: int  # the range of the bags' ids, or else the size of the dense array's second axis
-    featurizer: "Featurizer"
+    featurizer: Featurizer
     fingerprint: str  # changes with the content or the split, and not with paths or times
     label_names: Sequence[str] | None = None  # None: a label's name is its id
     label_texts: Sequence[str] | None = None

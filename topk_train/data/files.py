@@ -7,12 +7,12 @@ from typing import Any
 
 from topk_train.data.assembly import FeatureOptions, KnownLabels, ModelStart, assemble, gather
 from topk_train.data.cache import cached
-from topk_train.data.chunk import Chunk, Request
+from topk_train.data.chunk import Chunk
 from topk_train.data.dataset import Dataset
-from topk_train.data.label_files import find_companion, made_distinct, read_label_names, read_label_texts
-from topk_train.data.options import ReadOptions
-from topk_train.data.reading import Numbering, numbered_names, read_files
-from topk_train.data.source import Paths, expand_paths
+from topk_train.data.reading.label_files import find_companion, made_distinct, read_label_names, read_label_texts
+from topk_train.data.reading.options import ReadOptions, Request
+from topk_train.data.reading.source import Paths, expand_paths
+from topk_train.data.reading.streams import Numbering, numbered_names, read_files
 from topk_train.data.splitting import SplitOptions
 from topk_train.data.summary import log_summary
 from topk_train.errors import UserError

@@ -7,9 +7,9 @@ import numpy as np
 
 from topk_train.data.chunk import LabelRows
 from topk_train.data.limits import MAX_LABELS
-from topk_train.data.ragged import Ragged
 from topk_train.data.rows import merge_repeats
 from topk_train.errors import UserError
+from topk_train.ragged import Ragged
 
 
 def _in_natural_order(names: list[str]) -> list[str]:

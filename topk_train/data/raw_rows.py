@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from topk_train.data.limits import MAX_DENSE_WIDTH, MAX_FEATURES
-from topk_train.data.ragged import Ragged
 from topk_train.data.rows import offsets_of
+from topk_train.ragged import Ragged
 
 SparseRow: TypeAlias = tuple[list[int], list[float]]
 LARGEST_VALUE = float(np.finfo(np.float32).max)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from topk_train.data.ragged import Ragged
+from topk_train.ragged import Ragged
 
 
 def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:

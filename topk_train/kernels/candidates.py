@@ -11,7 +11,7 @@ from topk_train.kernels import runtime
 Tile = tuple[int, Tensor]  # The id of its first label, and (rows, labels) scores.
 
 
-class Keep(NamedTuple):
+class CandidateRule(NamedTuple):
     """At most the best `size` scores; with a `radius`, only those over max(τ, best - reach).
 
     τ solves Σ (u - τ)₊ = radius. It only rises as labels are added, so a dropped score is never needed again.
@@ -30,7 +30,7 @@ class Candidates(NamedTuple):
     cut: Tensor  # No score that was dropped for lack of room is above this; -inf if none was.
 
 
-def find_candidates(tiles: Iterable[Tile], keep: Keep) -> Candidates:
+def find_candidates(tiles: Iterable[Tile], keep: CandidateRule) -> Candidates:
     """Tiles come in order of id, at least one; ties go to the lowest id. A NaN is always kept."""
     finder: _CompiledFinder | _TorchFinder | None = None
     for first, tile in tiles:
@@ -51,7 +51,7 @@ def best_first(scores: Tensor, ids: Tensor, count: int) -> tuple[Tensor, Tensor]
 
 
 class _CompiledFinder:
-    def __init__(self, like: Tensor, keep: Keep) -> None:
+    def __init__(self, like: Tensor, keep: CandidateRule) -> None:
         from topk_train.kernels.cpu_scan import BLOCK, SLACK
 
         rows, room = len(like), 2 * keep.size + SLACK + BLOCK
@@ -75,7 +75,7 @@ class _CompiledFinder:
 class _TorchFinder:
     """Keeps the best `count` regardless of the floor: fixed shapes, and no wait for the device."""
 
-    def __init__(self, like: Tensor, keep: Keep) -> None:
+    def __init__(self, like: Tensor, keep: CandidateRule) -> None:
         self.count = keep.size
         self.scores = like.new_full((len(like), 1), -torch.inf)
         self.ids = torch.full_like(self.scores, -1, dtype=torch.int64)

@@ -5,7 +5,7 @@ import threading
 
 import torch
 
-from topk_train.kernels.candidates import Keep, find_candidates
+from topk_train.kernels.candidates import CandidateRule, find_candidates
 from topk_train.kernels.clusters import SIZE_MULTIPLE, score_clusters
 from topk_train.kernels.rows import RowGradient, descend
 
@@ -20,7 +20,7 @@ def warm_up(dtype: torch.dtype, with_clusters: bool) -> None:
     try:
         vectors, ids = torch.ones(SIZE_MULTIPLE, SIZE_MULTIPLE, dtype=dtype), torch.arange(SIZE_MULTIPLE)
         for scores in (vectors, vectors.double()):  # Thresholds are always solved in float64.
-            find_candidates([(0, scores)], Keep(1))
+            find_candidates([(0, scores)], CandidateRule(1))
         descend(vectors.clone(), None, RowGradient(ids, ids, vectors[0], vectors), 0.0, 0.0)
         if with_clusters:
             import faiss  # noqa: F401

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from topk_train.losses.surrogate import Solution, Surrogate, Truth, fenchel_young
+from topk_train.losses.surrogate import Solution, Surrogate, Targets, fenchel_young
 from topk_train.losses.view import ScoreView
 
 
@@ -12,7 +12,7 @@ class CrossEntropy(Surrogate):
 
     name = "cross_entropy"
 
-    def solve(self, view: ScoreView, truth: Truth, true_scores: Tensor) -> Solution:
+    def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         partition = view.total(lambda scores: scores.exp().sum(dim=1))
         share = partition.reciprocal().to(view.dtype)[:, None]
         return fenchel_young(partition.log(), lambda scores, _: scores.exp().mul_(share), truth, true_scores)
@@ -32,7 +32,7 @@ class BinaryCrossEntropy(Surrogate):
     def __init__(self, offset: float = 0.0) -> None:
         self.offset = offset
 
-    def solve(self, view: ScoreView, truth: Truth, true_scores: Tensor) -> Solution:
+    def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         as_negatives = view.total(lambda scores: -logsigmoid(-self.offset - scores).sum(dim=1))
         positive, not_negative, logits = truth.weights, truth.weights.clamp(max=1), true_scores + self.offset
         correction = not_negative * logsigmoid(-logits) - positive * logsigmoid(logits)

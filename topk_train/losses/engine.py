@@ -8,7 +8,7 @@ from torch import Tensor
 
 from topk_train.kernels.candidates import Tile
 from topk_train.losses.sources import ScoreSource
-from topk_train.losses.surrogate import Solution, Surrogate, Truth
+from topk_train.losses.surrogate import Solution, Surrogate, Targets
 from topk_train.losses.view import Block, ScoreView
 from topk_train.parallel.ranks import ALONE, Ranks
 
@@ -16,7 +16,7 @@ CAPACITY = 1024  # Candidates a row. A row that needs more takes further passes 
 
 
 @dataclass
-class Spill:
+class WideRows:
     """The rows whose gradient is too wide to store, and is recomputed a tile at a time."""
 
     rows: Tensor
@@ -39,7 +39,7 @@ class Outcome:
     true_scores: Tensor
     ids: Tensor
     coefs: Tensor
-    spill: Spill | None
+    spill: WideRows | None
 
     def pairs(self, source: ScoreSource, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The non-zero entries of the stored gradient, in order of row: rows, the source's columns, values."""
@@ -56,7 +56,7 @@ class Outcome:
         return sizes
 
 
-def _solve(surrogate: Surrogate, view: ScoreView, truth: Truth, true_scores: Tensor) -> Solution:
+def _solve(surrogate: Surrogate, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
     centred = (true_scores.double() - view.peak[:, None]).where(truth.ids >= 0, 0)
     solution = surrogate.solve(view, truth, centred)
     # A NaN or +inf among the scores must show, even where a positive part or a comparison would hide it.
@@ -69,7 +69,7 @@ def _stream(source: ScoreSource, rows: Tensor | None) -> Iterator[Block]:
 
 
 def evaluate(
-    surrogate: Surrogate, source: ScoreSource, truth: Truth, ranks: Ranks = ALONE, capacity: int = CAPACITY
+    surrogate: Surrogate, source: ScoreSource, truth: Targets, ranks: Ranks = ALONE, capacity: int = CAPACITY
 ) -> Outcome:
     """Solve on candidates where the surrogate allows it, and on all scores for the rows where they fall short."""
     keep = surrogate.keep(capacity)
@@ -95,9 +95,9 @@ def evaluate(
         view = ScoreView(lambda: _stream(source, picked), ranks, dtype, centred=surrogate.shift_invariant)
         if keep is not None:
             view.start_from_best(keep.size)
-        solution = _solve(surrogate, view, Truth(truth.ids[rows], truth.weights[rows]), true_scores[rows])
+        solution = _solve(surrogate, view, Targets(truth.ids[rows], truth.weights[rows]), true_scores[rows])
         loss[rows], truth_gradient[rows], coefs[rows] = solution.loss, solution.truth_gradient, 0
-        spill = Spill(rows, view, solution)
+        spill = WideRows(rows, view, solution)
 
     coefs = torch.cat([coefs, truth_gradient], dim=1).where(is_labelled[:, None], 0)
     loss = loss.where(is_labelled, 0).to(source.dtype)

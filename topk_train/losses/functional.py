@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from topk_train.errors import UserError
-from topk_train.kernels.candidates import Keep, best_first
+from topk_train.kernels.candidates import CandidateRule, best_first
 from topk_train.losses.backward import LinearLoss, MatrixLoss
 from topk_train.losses.baselines import BinaryCrossEntropy, CrossEntropy
 from topk_train.losses.engine import Outcome, evaluate
@@ -197,7 +197,7 @@ def linear_topk(hidden: Tensor, weight: Tensor, k: int = 5, bias: Tensor | None 
     if (k := checked_k(k)) > len(weight):
         raise UserError(f"k must be at most the number of labels, {len(weight)}; got k={k}")
     with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
-        found = LinearSource(flat, weight, bias).candidates(Keep(k))
+        found = LinearSource(flat, weight, bias).candidates(CandidateRule(k))
     if (is_nan := found.scores.isnan().any(dim=1)).any():
         raise UserError(f"row {int(is_nan.nonzero()[0])} has a NaN score, which cannot be ranked")
     scores, ids = best_first(found.scores, found.ids, k)

@@ -5,8 +5,8 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from topk_train.kernels.candidates import Keep
-from topk_train.losses.surrogate import Solution, Surrogate, Truth, checked_k
+from topk_train.kernels.candidates import CandidateRule
+from topk_train.losses.surrogate import Solution, Surrogate, Targets, checked_k
 from topk_train.losses.view import ScoreView
 
 
@@ -19,14 +19,14 @@ class _TopKHinge(Surrogate):
     def __init__(self, k: int) -> None:
         self.k = checked_k(k)
 
-    def keep(self, capacity: int) -> Keep:
-        return Keep(self.k + 1)
+    def keep(self, capacity: int) -> CandidateRule:
+        return CandidateRule(self.k + 1)
 
     @abstractmethod
     def is_active(self, margins: Tensor) -> Tensor:
         """Which of the (rows, true labels, k + 1) margins pass the positive part; unused ones are given as 0."""
 
-    def solve(self, view: ScoreView, truth: Truth, true_scores: Tensor) -> Solution:
+    def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         best, best_ids = view.top(self.k + 1)
         # With at most k labels unmasked, k shrinks, or else the loss would be 0.
         k = ((best != -torch.inf).sum(dim=1) - 1).clamp(min=0)[:, None, None]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from topk_train.errors import UserError
-from topk_train.kernels.candidates import Keep
-from topk_train.losses.surrogate import Solution, Surrogate, Truth, checked_k, fenchel_young
+from topk_train.kernels.candidates import CandidateRule
+from topk_train.losses.surrogate import Solution, Surrogate, Targets, checked_k, fenchel_young
 from topk_train.losses.thresholds import simplex_threshold
 from topk_train.losses.view import ScoreView
 
@@ -34,10 +34,10 @@ class Lk(Surrogate):
         small_sets = range(1, self.k + 1 if self.rank_weights else 2)
         self.bonuses = [sum(weight * max(0, 1 - j / m) for j, weight in ranks.items()) for m in small_sets]
 
-    def keep(self, capacity: int) -> Keep:
-        return Keep(max(capacity, self.k + 1), self.radius, 1.0)
+    def keep(self, capacity: int) -> CandidateRule:
+        return CandidateRule(max(capacity, self.k + 1), self.radius, 1.0)
 
-    def solve(self, view: ScoreView, truth: Truth, true_scores: Tensor) -> Solution:
+    def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         best, best_ids = (view.subset or view).top(len(self.bonuses))
         sizes = torch.arange(1, len(self.bonuses) + 1, device=best.device)
         small_value, last = (best.cumsum(dim=1) / sizes + best.new_tensor(self.bonuses)).max(dim=1, keepdim=True)

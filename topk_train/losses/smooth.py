@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from topk_train.errors import UserError
-from topk_train.kernels.candidates import Keep
-from topk_train.losses.surrogate import Solution, Surrogate, Truth, checked_k, fenchel_young
+from topk_train.kernels.candidates import CandidateRule
+from topk_train.losses.surrogate import Solution, Surrogate, Targets, checked_k, fenchel_young
 from topk_train.losses.thresholds import capped_threshold, simplex_threshold
 from topk_train.losses.view import ScoreView
 
@@ -37,7 +37,7 @@ class EntropyLk(_SmoothedLk):
 
     name = "lk_smooth"
 
-    def solve(self, view: ScoreView, truth: Truth, true_scores: Tensor) -> Solution:
+    def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         view.start_from_best(self.k + HEAD_START)
         threshold = capped_threshold(view, self.k)
         largest = threshold.clamp(min=-1).to(view.dtype)[:, None]
@@ -60,10 +60,10 @@ class QuadraticLk(_SmoothedLk):
 
     name = "lk_sparse"
 
-    def keep(self, capacity: int) -> Keep:
-        return Keep(max(capacity, self.k + 1), self.k + self.smoothing, 1 + self.smoothing)
+    def keep(self, capacity: int) -> CandidateRule:
+        return CandidateRule(max(capacity, self.k + 1), self.k + self.smoothing, 1 + self.smoothing)
 
-    def solve(self, view: ScoreView, truth: Truth, true_scores: Tensor) -> Solution:
+    def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         floor = simplex_threshold(view, self.k + self.smoothing, simplex_threshold(view, self.smoothing) - 1)
         threshold = capped_threshold(view, self.k)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from topk_train.kernels.candidates import Candidates, Keep, Tile, find_candidates
+from topk_train.kernels.candidates import CandidateRule, Candidates, Tile, find_candidates
 
 CPU_TILE_SCORES = 2**20  # Stays in the last-level cache between the product and the scan.
 GPU_TILE_SCORES = 2**24
@@ -32,7 +32,7 @@ class ScoreSource(ABC):
     @abstractmethod
     def _scores_at(self, rows: Tensor, columns: Tensor) -> Tensor: ...
 
-    def candidates(self, keep: Keep) -> Candidates:
+    def candidates(self, keep: CandidateRule) -> Candidates:
         return find_candidates(self.tiles(), keep._replace(size=min(keep.size, self.width + 1)))
 
     def holds(self, ids: Tensor) -> Tensor:

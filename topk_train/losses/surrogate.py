@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from topk_train.errors import UserError
-from topk_train.kernels.candidates import Keep
+from topk_train.kernels.candidates import CandidateRule
 from topk_train.losses.view import ScoreView
 
 
-class Truth(NamedTuple):
+class Targets(NamedTuple):
     """Each row's true labels. A row's loss is Σ weight · L(u, label)."""
 
     ids: Tensor  # (rows, most labels), padded with -1
@@ -25,7 +25,7 @@ class Solution(NamedTuple):
     loss: Tensor
     truth_gradient: Tensor  # With respect to the true labels' scores.
     gradient: Callable[[Tensor, Tensor], Tensor]  # With respect to a block of the view, from its scores and ids.
-    floor: Tensor | None = None  # Scores at or under it play no part. None: `Keep.size` scores always suffice.
+    floor: Tensor | None = None  # Scores at or under it play no part. None: `CandidateRule.size` scores always suffice.
 
 
 class Surrogate(ABC):
@@ -36,12 +36,12 @@ class Surrogate(ABC):
     shift_invariant = True
     per_label = True  # Whether several true labels mean a sum of single-label losses, which can be averaged.
 
-    def keep(self, capacity: int) -> Keep | None:
+    def keep(self, capacity: int) -> CandidateRule | None:
         """The candidates that decide the loss, in a buffer of about `capacity`; None if every score counts."""
         return None
 
     @abstractmethod
-    def solve(self, view: ScoreView, truth: Truth, true_scores: Tensor) -> Solution:
+    def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         """`true_scores` is centred like the view, and 0 at the padding."""
 
     @property
@@ -62,7 +62,7 @@ def checked_k(k: object) -> int:
 def fenchel_young(
     conjugate: Tensor,
     predict: Callable[[Tensor, Tensor], Tensor],
-    truth: Truth,
+    truth: Targets,
     true_scores: Tensor,
     floor: Tensor | None = None,
 ) -> Solution:

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from topk_train.errors import UserError
-from topk_train.losses.surrogate import Truth
+from topk_train.losses.surrogate import Targets
 
 
 def _first_row(is_bad: Tensor) -> int:
     return int(is_bad.any(dim=1).nonzero()[0])
 
 
-def _from_ids(ids: Tensor, num_labels: int, ignore_index: int) -> Truth:
+def _from_ids(ids: Tensor, num_labels: int, ignore_index: int) -> Targets:
     is_label = ids != ignore_index
     if (is_outside := is_label & ((ids < 0) | (ids >= num_labels))).any():
         raise UserError(
@@ -26,20 +26,20 @@ def _from_ids(ids: Tensor, num_labels: int, ignore_index: int) -> Truth:
                 f"row {_first_row(is_repeat)} of target repeats a label: pad with ignore_index={ignore_index}, "
                 "and give a multi-hot target as bool or float"
             )
-    return Truth(ids, is_label.double())
+    return Targets(ids, is_label.double())
 
 
-def _from_weights(weights: Tensor) -> Truth:
+def _from_weights(weights: Tensor) -> Targets:
     if weights.requires_grad:
         raise UserError("a soft target gets no gradient here; pass target.detach()")
     if (is_bad := ~(weights.isfinite() & (weights >= 0))).any():
         raise UserError(f"a soft target must be finite and not negative; row {_first_row(is_bad)} is not")
     width = max(1, int((weights > 0).sum(dim=1).max())) if len(weights) else 1
     weights, ids = (weights.float() if weights.dtype == torch.bool else weights).topk(width, dim=1)
-    return Truth(ids.where(weights > 0, -1), weights.double())
+    return Targets(ids.where(weights > 0, -1), weights.double())
 
 
-def to_truth(target: Tensor, batch: torch.Size, num_labels: int, ignore_index: int, average: bool) -> Truth:
+def to_truth(target: Tensor, batch: torch.Size, num_labels: int, ignore_index: int, average: bool) -> Targets:
     """Accepts an id a row, several ids a row, a bool mask over the labels, or float weights over them.
 
     With `average`, a row's labels share a weight of 1. Float weights are used as they are.
@@ -63,5 +63,5 @@ def to_truth(target: Tensor, batch: torch.Size, num_labels: int, ignore_index: i
     return averaged(truth) if average and not target.is_floating_point() else truth
 
 
-def averaged(truth: Truth) -> Truth:
-    return Truth(truth.ids, truth.weights / (truth.ids >= 0).sum(dim=1, keepdim=True).clamp(min=1))
+def averaged(truth: Targets) -> Targets:
+    return Targets(truth.ids, truth.weights / (truth.ids >= 0).sum(dim=1, keepdim=True).clamp(min=1))

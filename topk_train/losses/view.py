@@ -9,7 +9,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from topk_train.kernels.candidates import Keep, best_first, find_candidates
+from topk_train.kernels.candidates import CandidateRule, best_first, find_candidates
 from topk_train.parallel.ranks import ALONE, Ranks
 
 # (rows, labels) scores and their ids. Among equal scores, ids increase along a row and from block to block.
@@ -85,6 +85,6 @@ def _block_top(scores: Tensor, ids: Tensor, count: int) -> Block:
         best, places = scores.max(dim=1, keepdim=True)
         return best, ids.gather(1, places)
     if scores.shape[1] > 2 * count:
-        scores, places, _ = find_candidates([(0, scores)], Keep(count))
+        scores, places, _ = find_candidates([(0, scores)], CandidateRule(count))
         ids = ids.gather(1, places.clamp(min=0)).masked_fill(places < 0, -1)
     return best_first(scores, ids, count)

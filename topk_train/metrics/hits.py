@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from topk_train.data.ragged import Ragged
+from topk_train.ragged import Ragged
 
 
 def find_hits(top_ids: np.ndarray, truth: Ragged) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from topk_train.data.ragged import Ragged
 from topk_train.metrics.hits import find_hits
+from topk_train.ragged import Ragged
 
 BUCKET_STARTS = (0, 1, 2, 5, 20, 100, 1000)  # In training rows per label.
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from topk_train.data.ragged import Ragged
 from topk_train.errors import UserError
 from topk_train.metrics.hits import find_hits
+from topk_train.ragged import Ragged
 
 ROW_COUNTS = 2  # All rows, and unlabelled rows.
 SUMS_PER_K = 6  # Errors, precision, recall, nDCG, propensity gained, and the most that could be gained.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from topk_train.data.dataset import Features
+from topk_train.data.features import Features
 
 
 class Inputs(NamedTuple):

@@ -9,10 +9,10 @@ import pytorch_lightning as pl
 import torch
 
 from topk_train.data.dataset import Dataset, Split
-from topk_train.data.ragged import Ragged
-from topk_train.losses.surrogate import Truth
+from topk_train.losses.surrogate import Targets
 from topk_train.models.inputs import Inputs, to_inputs
 from topk_train.parallel.ranks import Ranks
+from topk_train.ragged import Ragged
 from topk_train.training.schedule import Schedule
 
 EVALUATION_ROWS = 512
@@ -39,9 +39,9 @@ class _Stream:
         return map(self.make, self.positions)
 
 
-def truth_tensors(labels: Ragged, device: torch.device) -> Truth:
+def truth_tensors(labels: Ragged, device: torch.device) -> Targets:
     ids, weights = labels.padded()
-    return Truth(torch.from_numpy(ids).to(device), torch.from_numpy(weights).to(device, torch.float64))
+    return Targets(torch.from_numpy(ids).to(device), torch.from_numpy(weights).to(device, torch.float64))
 
 
 class TopKDataModule(pl.LightningDataModule):

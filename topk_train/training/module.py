@@ -12,15 +12,15 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from topk_train.data.ragged import Ragged
 from topk_train.errors import DivergenceError
 from topk_train.losses.engine import Outcome
-from topk_train.losses.surrogate import Surrogate, Truth
+from topk_train.losses.surrogate import Surrogate, Targets
 from topk_train.losses.targets import averaged
 from topk_train.models.encoder import Encoder
 from topk_train.models.heads.exact import Head
 from topk_train.parallel.exchange import gather_rows
 from topk_train.parallel.ranks import Ranks
+from topk_train.ragged import Ragged
 from topk_train.training.datamodule import Batch, truth_tensors
 from topk_train.training.optimizer import CompositeOptimizer
 from topk_train.training.schedule import Schedule
@@ -107,10 +107,10 @@ class TopKModule(pl.LightningModule):
     def own_part(self, per_head_row: Tensor, batch: Batch) -> Tensor:
         return per_head_row[batch.own] if self.is_sharded else per_head_row
 
-    def _truth(self, labels: Ragged) -> Truth:
+    def _truth(self, labels: Ragged) -> Targets:
         truth = truth_tensors(labels, self.device)
         if self.label_weights is not None:
-            truth = Truth(truth.ids, truth.weights * self.label_weights[truth.ids])
+            truth = Targets(truth.ids, truth.weights * self.label_weights[truth.ids])
         return averaged(truth) if self.averages_labels else truth
 
     def _seed_step(self) -> None:

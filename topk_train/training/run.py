@@ -18,9 +18,9 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from topk_train.atomic import write_text
 from topk_train.data.dataset import Dataset
+from topk_train.inference.calibration import fit_calibration
+from topk_train.inference.saved_model import save_model
 from topk_train.metrics import find_hits
-from topk_train.serving.calibration import fit_calibration
-from topk_train.serving.saved_model import save_model
 from topk_train.training.callbacks.checkpoints import CheckpointCallback
 from topk_train.training.callbacks.retrieval import RetrievalCallback
 from topk_train.training.callbacks.sample import Sample, SampleCallback

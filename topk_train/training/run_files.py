@@ -5,8 +5,8 @@ from pathlib import Path
 
 import yaml
 
+from topk_train.inference.manifest import is_saved_model
 from topk_train.ownership import HEAD_BYTES, Recogniser, begins_like, check_replaceable
-from topk_train.serving.manifest import is_saved_model
 from topk_train.training.checkpoint import is_checkpoint, list_checkpoints
 
 CONFIG_SECTIONS = {"k", "seed", "output_dir", "trainer", "checkpoint", "data", "model", "loss", "head", "optim"}

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from topk_train.data.featurizer import load_featurizer, save_featurizer
 from topk_train.data.featurizers import image
+from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.featurizers.image import ImageFeaturizer
 from topk_train.errors import UserError
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tests.data.written import matrix, write
-from topk_train.data.featurizer import load_featurizer, save_featurizer
+from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.featurizers.dense import DenseFeaturizer
 from topk_train.data.featurizers.sparse import SparseFeaturizer
 from topk_train.data.files import load_files
-from topk_train.data.reading import ReadOptions, read_chunks
+from topk_train.data.reading.streams import ReadOptions, read_chunks
 from topk_train.errors import UserError
 
 

@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 
 from tests.data.written import lists, matrix
-from topk_train.data import words
-from topk_train.data.featurizer import load_featurizer, save_featurizer
-from topk_train.data.featurizers import text
+from topk_train.data.featurizers import text, words
+from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.featurizers.text import TextFeaturizer
+from topk_train.data.featurizers.words import split_words
 from topk_train.data.texts import Texts
-from topk_train.data.words import split_words
 from topk_train.errors import UserError
 
 

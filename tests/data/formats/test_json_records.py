@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.data.written import rows_of, write
-from topk_train.data.reading import read_chunks
+from topk_train.data.reading.streams import read_chunks
 from topk_train.errors import UserError
 
 RECORDS = [{"text": "green", "labels": ["tea", 7]}, {"Text": "pen", "LABELS": "ink"}, {"text": None}]

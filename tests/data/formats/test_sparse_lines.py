@@ -5,9 +5,9 @@ import pytest
 
 from tests.data.written import lists, rows_of, write
 from topk_train.data.files import load_files
-from topk_train.data.formats import sparse_lines
-from topk_train.data.formats.sparse_lines import Shape, parse_plainly, parse_quickly
-from topk_train.data.source import open_source
+from topk_train.data.reading.formats import sparse_lines
+from topk_train.data.reading.formats.sparse_lines import Shape, parse_plainly, parse_quickly
+from topk_train.data.reading.source import open_source
 from topk_train.errors import UserError
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.data.written import rows_of, write
-from topk_train.data.reading import read_chunks
+from topk_train.data.reading.streams import read_chunks
 from topk_train.errors import UserError
 
 ROWS = [("green, leaf", ["tea", "hot"]), ("pen", ["ink"])]

@@ -10,16 +10,16 @@ import torch
 from tests.runs import run
 from topk_train import Predictor
 from topk_train.data.dataset import Dataset, Split
-from topk_train.data.featurizer import load_featurizer, save_featurizer
 from topk_train.data.featurizers import hf_network
+from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.featurizers.text import TextFeaturizer
-from topk_train.data.ragged import Ragged
 from topk_train.data.root import data_root
 from topk_train.errors import UserError
 from topk_train.models.encoder import build_encoder
 from topk_train.models.encoders.hf_finetuned import FinetunedTextEncoder
 from topk_train.models.encoders.hf_frozen import FrozenTextEncoder
 from topk_train.models.inputs import to_inputs
+from topk_train.ragged import Ragged
 
 transformers = pytest.importorskip("transformers")
 

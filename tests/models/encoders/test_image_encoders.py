@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 
 from tests.runs import run
 from topk_train import Predictor
-from topk_train.data.featurizer import load_featurizer, save_featurizer
+from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.featurizers.image_network import ImageNetwork
-from topk_train.data.image_sets import ImageSet, image_dataset
+from topk_train.data.sets.image_sets import ImageSet, image_dataset
 from topk_train.errors import UserError
 from topk_train.models.encoder import build_encoder
 from topk_train.models.encoders._pixels import augment

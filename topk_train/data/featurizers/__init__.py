@@ -1,1 +1,1 @@
-"""One featuriser per module; see `topk_train.data.featurizer`."""
+"""One featuriser per module; see `topk_train.data.featurizers.base`."""

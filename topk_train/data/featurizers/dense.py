@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from topk_train.data.dataset import Features
-from topk_train.data.featurizer import Featurizer
+from topk_train.data.features import Features
+from topk_train.data.featurizers.base import Featurizer
 from topk_train.data.raw_rows import dense_row
 from topk_train.errors import UserError
 

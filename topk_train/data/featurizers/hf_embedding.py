@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from safetensors.torch import load_model, save_model
 
-from topk_train.data.dataset import Dataset, Features
-from topk_train.data.embedding_cache import EmbeddingCache, content_key, network_key
-from topk_train.data.featurizer import load_featurizer, save_featurizer
+from topk_train.data.dataset import Dataset
+from topk_train.data.features import Features
+from topk_train.data.featurizers.base import load_featurizer, save_featurizer
+from topk_train.data.featurizers.embedding_cache import EmbeddingCache, content_key, network_key
 from topk_train.data.featurizers.hf_network import architecture, build_network, embed
 from topk_train.data.featurizers.hf_tokens import TokenFeaturizer
-from topk_train.data.pretrained import PretrainedFeaturizer
-from topk_train.data.ragged import Ragged
+from topk_train.data.featurizers.pretrained import PretrainedFeaturizer
+from topk_train.ragged import Ragged
 
 WEIGHTS_FILE = "network.safetensors"
 WORDS_FOLDER = "words"

@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from topk_train.data.dataset import Dataset, Features
+from topk_train.data.dataset import Dataset
+from topk_train.data.features import Features
 from topk_train.data.featurizers.hf_network import import_transformers
-from topk_train.data.pretrained import PretrainedFeaturizer
-from topk_train.data.ragged import Ragged
+from topk_train.data.featurizers.pretrained import PretrainedFeaturizer
 from topk_train.data.rows import join_rows
 from topk_train.errors import UserError
+from topk_train.ragged import Ragged
 
 TOKENIZER_FILE = "tokenizer.json"
 TEXTS_PER_CALL = 4096

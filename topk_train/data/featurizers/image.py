@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image, ImageOps
 
-from topk_train.data.dataset import Features
-from topk_train.data.featurizer import Featurizer
+from topk_train.data.features import Features
+from topk_train.data.featurizers.base import Featurizer
 from topk_train.errors import UserError
 
 # Pillow knows more, but hands some (EPS) to outside programs, and the bytes may come from a server's client.

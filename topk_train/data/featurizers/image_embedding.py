@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from safetensors.torch import load_model, save_model
 
-from topk_train.data.dataset import Dataset, Features, Split
-from topk_train.data.embedding_cache import EmbeddingCache, content_key, network_key
+from topk_train.data.dataset import Dataset, Split
+from topk_train.data.features import Features
+from topk_train.data.featurizers.embedding_cache import EmbeddingCache, content_key, network_key
 from topk_train.data.featurizers.image import ImageFeaturizer
 from topk_train.data.featurizers.image_network import ImageNetwork
-from topk_train.data.pretrained import PretrainedFeaturizer
+from topk_train.data.featurizers.pretrained import PretrainedFeaturizer
 from topk_train.errors import UserError
 
 IMAGES_PER_PASS = 64

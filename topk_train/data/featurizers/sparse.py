@@ -9,12 +9,12 @@ import numpy as np
 
 from topk_train.data.array_files import load_array
 from topk_train.data.chunk import SparseRows
-from topk_train.data.dataset import Features
-from topk_train.data.featurizer import Featurizer
-from topk_train.data.ragged import Ragged
+from topk_train.data.features import Features
+from topk_train.data.featurizers.base import Featurizer
 from topk_train.data.raw_rows import sparse_row, stack_sparse
 from topk_train.data.rows import inverse_document_frequency, join_rows, keep_entries, merge_repeats, slice_rows, weigh
 from topk_train.errors import UserError
+from topk_train.ragged import Ragged
 
 _BATCH = 16384  # Bounds the temporary arrays.
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from topk_train.data.array_files import load_array
 from topk_train.data.chunk import SparseRows, kind_of
-from topk_train.data.dataset import Features
-from topk_train.data.featurizer import Featurizer
-from topk_train.data.ragged import Ragged
+from topk_train.data.features import Features
+from topk_train.data.featurizers.base import Featurizer
+from topk_train.data.featurizers.words import split_many, split_words
 from topk_train.data.rows import count_entries, inverse_document_frequency, join_rows, offsets_of, row_of_each, weigh
 from topk_train.data.texts import Texts
-from topk_train.data.words import split_many, split_words
 from topk_train.errors import UserError
+from topk_train.ragged import Ragged
 
 _BATCH = 32768
 _ARROW_BYTES = 1 << 20  # Python splits less than this in the time that Arrow takes to load.

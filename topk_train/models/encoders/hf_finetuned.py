@@ -7,7 +7,7 @@ from torch import Tensor
 from topk_train.data.dataset import Dataset
 from topk_train.data.featurizers.hf_network import POOLINGS, architecture, build_network, embed, load_pretrained
 from topk_train.data.featurizers.hf_tokens import TokenFeaturizer
-from topk_train.data.pretrained import require_texts
+from topk_train.data.featurizers.pretrained import require_texts
 from topk_train.errors import UserError
 from topk_train.models.encoder import Encoder
 from topk_train.models.inputs import Inputs

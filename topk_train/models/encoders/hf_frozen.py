@@ -9,7 +9,7 @@ from topk_train.data.dataset import Dataset
 from topk_train.data.featurizers.hf_embedding import TextEmbeddingFeaturizer
 from topk_train.data.featurizers.hf_network import load_pretrained
 from topk_train.data.featurizers.hf_tokens import TokenFeaturizer
-from topk_train.data.pretrained import require_texts
+from topk_train.data.featurizers.pretrained import require_texts
 from topk_train.errors import UserError
 from topk_train.models.bags import embed_bags
 from topk_train.models.encoders._frozen import FrozenEncoder, embedding_device

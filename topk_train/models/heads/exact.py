@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from topk_train.kernels.candidates import Keep
+from topk_train.kernels.candidates import CandidateRule
 from topk_train.losses.backward import linear_gradients
 from topk_train.losses.engine import CAPACITY, Outcome, evaluate
 from topk_train.losses.sources import LinearSource
-from topk_train.losses.surrogate import Surrogate, Truth
+from topk_train.losses.surrogate import Surrogate, Targets
 from topk_train.losses.view import ScoreView
 from topk_train.models.table import Table
 from topk_train.parallel.ranks import ALONE, Ranks
@@ -51,7 +51,7 @@ class Head(nn.Module):
     def exact_source(self, hidden: Tensor) -> LinearSource:
         return LinearSource(hidden, self.table.weight, first=self.labels.start)
 
-    def training_source(self, surrogate: Surrogate, hidden: Tensor, truth: Truth) -> LinearSource:
+    def training_source(self, surrogate: Surrogate, hidden: Tensor, truth: Targets) -> LinearSource:
         return self.exact_source(hidden)
 
     def prepare(self, step: int) -> None:
@@ -67,7 +67,7 @@ class Head(nn.Module):
     def load_routing_state(self, state: dict[str, Tensor]) -> None:
         pass
 
-    def forward(self, surrogate: Surrogate, hidden: Tensor, truth: Truth) -> tuple[Tensor, Outcome]:
+    def forward(self, surrogate: Surrogate, hidden: Tensor, truth: Targets) -> tuple[Tensor, Outcome]:
         """The loss per row. On a shard, its gradient for `hidden` covers that shard's labels alone."""
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             source = self.training_source(surrogate, hidden, truth)
@@ -77,7 +77,7 @@ class Head(nn.Module):
         return _TableLoss.apply(hidden, self.table, source, outcome), outcome
 
     @torch.no_grad()
-    def exact_loss(self, surrogate: Surrogate, hidden: Tensor, truth: Truth) -> Tensor:
+    def exact_loss(self, surrogate: Surrogate, hidden: Tensor, truth: Targets) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
             return evaluate(surrogate, Head.exact_source(self, hidden), truth, self.shards).loss
 
@@ -85,7 +85,7 @@ class Head(nn.Module):
     def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The exact best scores and ids, whatever the head, without a rows × labels tensor."""
         with torch.autocast(hidden.device.type, enabled=False):
-            found = Head.exact_source(self, hidden).candidates(Keep(k))
+            found = Head.exact_source(self, hidden).candidates(CandidateRule(k))
             return ScoreView(lambda: [found[:2]], self.shards, found.scores.dtype, centred=False).top(k)
 
 

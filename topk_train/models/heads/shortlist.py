@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from topk_train.errors import UserError
-from topk_train.kernels.candidates import Candidates, Keep, find_candidates
+from topk_train.kernels.candidates import CandidateRule, Candidates, find_candidates
 from topk_train.kernels.clusters import score_clusters
 from topk_train.losses.engine import evaluate
 from topk_train.losses.sources import LinearSource
-from topk_train.losses.surrogate import Surrogate, Truth
+from topk_train.losses.surrogate import Surrogate, Targets
 from topk_train.models.heads.clustering import cluster_labels, routing_centroids
 from topk_train.models.heads.exact import Head
 from topk_train.parallel.ranks import ALONE, Ranks
@@ -30,11 +30,11 @@ class ShortlistSource(LinearSource):
 
     is_exact = False
 
-    def __init__(self, head: "ShortlistHead", hidden: Tensor, truth: Truth) -> None:
+    def __init__(self, head: "ShortlistHead", hidden: Tensor, truth: Targets) -> None:
         super().__init__(hidden, head.table.weight, first=head.labels.start)
         self.members, self.cluster_of = head.members, head.cluster_of
         probes = min(head.probes, len(head.members))
-        self.routes = find_candidates([(0, self.hidden @ head.centroids.T)], Keep(probes)).ids.clamp(min=0)
+        self.routes = find_candidates([(0, self.hidden @ head.centroids.T)], CandidateRule(probes)).ids.clamp(min=0)
         self.is_routed = torch.zeros(len(hidden), len(head.members), dtype=torch.bool, device=hidden.device)
         self.is_routed.scatter_(1, self.routes, True)
         self.true_rows, self.true_places = self.holds(truth.ids).nonzero(as_tuple=True)
@@ -57,7 +57,7 @@ class ShortlistSource(LinearSource):
     def shared_is_routed(self) -> Tensor:
         return self.is_routed.gather(1, self.cluster_of[self.shared].expand(len(self.hidden), -1))
 
-    def candidates(self, keep: Keep) -> Candidates:
+    def candidates(self, keep: CandidateRule) -> Candidates:
         routed = score_clusters(self.hidden, self.weight, self.members, self.routes)
         # No label may be offered twice.
         shared = (self.hidden @ embedding(self.shared, self.weight).T).masked_fill_(self.shared_is_routed(), -torch.inf)
@@ -144,7 +144,7 @@ class ShortlistHead(Head):
         self.members = members
         self.cluster_of = members.new_empty(len(self.labels)).index_put_((members[clusters, places],), clusters)
 
-    def training_source(self, surrogate: Surrogate, hidden: Tensor, truth: Truth) -> LinearSource:
+    def training_source(self, surrogate: Surrogate, hidden: Tensor, truth: Targets) -> LinearSource:
         if not surrogate.is_sparse:
             raise UserError(f"head=shortlist needs a sparse loss, and every score counts in {surrogate.name}")
         source = ShortlistSource(self, hidden, truth) if self.labels else self.exact_source(hidden)
@@ -154,10 +154,10 @@ class ShortlistHead(Head):
             self._audit(surrogate, source, truth)
         return source
 
-    def _audit(self, surrogate: Surrogate, source: LinearSource, truth: Truth) -> None:
+    def _audit(self, surrogate: Surrogate, source: LinearSource, truth: Targets) -> None:
         exact = self.exact_source(source.hidden[:AUDIT_ROWS])
         exact.is_exact = False  # The best thousand stand for a wider support: no further passes.
-        outcome = evaluate(surrogate, exact, Truth(truth.ids[:AUDIT_ROWS], truth.weights[:AUDIT_ROWS]), self.shards)
+        outcome = evaluate(surrogate, exact, Targets(truth.ids[:AUDIT_ROWS], truth.weights[:AUDIT_ROWS]), self.shards)
         rows, columns, coefs = outcome.pairs(exact, torch.ones_like(outcome.loss))
         sums = torch.zeros(4, dtype=torch.float64, device=coefs.device)
         if isinstance(source, ShortlistSource):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from topk_train.data.dataset import Dataset, Features
+from topk_train.data.dataset import Dataset
+from topk_train.data.features import Features
 from topk_train.kernels.rows import RowGradient, descend
 from topk_train.models.encoder import Encoder
 from topk_train.models.inputs import to_inputs

@@ -8,9 +8,9 @@ import torch
 
 from topk_train.data.dataset import Dataset
 from topk_train.errors import UserError
+from topk_train.inference.index import KINDS, MIN_LABELS_FOR_AUTO, LabelIndex, build_index, search_recall
 from topk_train.metrics import find_hits
 from topk_train.models.inputs import to_inputs
-from topk_train.serving.index import KINDS, MIN_LABELS_FOR_AUTO, LabelIndex, build_index, search_recall
 from topk_train.training.callbacks.sample import Sample
 from topk_train.training.module import TopKModule
 

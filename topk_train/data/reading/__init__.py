@@ -1,0 +1,1 @@
+"""Reads users' files, in any supported format, as chunks of rows."""

@@ -1,0 +1,94 @@
+"""How to read a data file. The fields are also the config keys."""
+
+import codecs
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
+
+from topk_train.errors import UserError
+
+FORMATS = ("csv", "tsv", "jsonl", "json", "parquet", "fasttext", "xmc", "libsvm", "pecos", "npz", "npy", "text")
+# These describe a user's data, and not one file of it, so a model remembers them.
+REMEMBERED = ("text_columns", "label_column", "id_column", "label_separator", "label_prefix", "index_base")
+_SPELLED_OUT = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """None means: as the content, the usual names or the model say."""
+
+    format: str = "auto"
+    encoding: str | None = None  # None: as the byte-order mark says, or else UTF-8
+    delimiter: str | None = None
+    column_names: list[str] | None = None  # for a table with no header row
+    text_columns: list[str] | None = None
+    label_column: str | None = None
+    id_column: str | None = None
+    label_separator: str | None = None  # "none" keeps a cell whole
+    label_prefix: str | None = None  # None: __label__
+    index_base: int | None = None  # the first feature id; None: the model's, or else 0
+    label_names: str | None = None  # a file that names label 0, 1, …
+    labels_file: str | None = None  # the rows' labels, where the inputs' file has none
+
+    def __post_init__(self) -> None:
+        for name in ("column_names", "text_columns"):
+            if (value := getattr(self, name)) is not None:
+                columns = value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
+                self._set(name, [str(column).strip() for column in columns] or None)
+        for name in ("label_column", "id_column", "label_prefix", "label_names", "labels_file", "encoding"):
+            if (value := getattr(self, name)) is not None:
+                self._set(name, str(value) or None)
+        for name in ("delimiter", "label_separator"):
+            if (value := getattr(self, name)) is not None:
+                self._set(name, _SPELLED_OUT.get(str(value), str(value)) or None)
+        self._set("format", self.format or "auto")
+        self._check()
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def _check(self) -> None:
+        if self.format not in ("auto", *FORMATS):
+            raise UserError(f"format must be auto or one of {', '.join(FORMATS)}; got {self.format!r}")
+        if self.index_base not in (None, 0, 1):
+            raise UserError(f"index_base must be 0 or 1; got {self.index_base!r}")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise UserError(f"delimiter must be one character, or the word tab; got {self.delimiter!r}")
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)  # Also refuses codecs that are not for text.
+            except LookupError:
+                raise UserError(f"unknown encoding {self.encoding!r}; try utf-8, utf-16 or cp1252") from None
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """The options among the keys of `config`; other keys are ignored."""
+        return cls(**{option.name: config[option.name] for option in fields(cls) if option.name in config})
+
+    def remembered(self) -> dict[str, Any]:
+        return {name: value for name in REMEMBERED if (value := getattr(self, name)) is not None}
+
+    def filled(self, remembered: Mapping[str, Any]) -> Self:
+        """These options, with the unset ones taken from `remembered`."""
+        unset = [name for name in REMEMBERED if getattr(self, name) is None and name in remembered]
+        return replace(self, **{name: remembered[name] for name in unset})
+
+    def for_model(self, featurizer: object) -> Self:
+        """These options, with the unset ones as they were when the featuriser's model was trained."""
+        return self.filled(getattr(featurizer, "read_options", {}))
+
+
+@dataclass
+class Request:
+    """What a reader is asked for. It may settle an unset option in `options`, which then holds for later files."""
+
+    options: ReadOptions
+    need_labels: bool
+    key_column: str | None = None  # a column to split the rows by
+    said: set[str] = field(default_factory=set)
+
+    def is_first(self, topic: str) -> bool:
+        """True once for each topic, so that a note is not repeated for every row or file."""
+        is_new = topic not in self.said
+        self.said.add(topic)
+        return is_new

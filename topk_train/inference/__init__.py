@@ -1,0 +1,1 @@
+"""A trained model in memory and on disk, its index, and `Predictor`. Needs neither Lightning nor Hydra."""

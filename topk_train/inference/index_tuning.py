@@ -1,0 +1,75 @@
+"""Finds the cheapest search that reaches a recall target.
+
+Costs are counted, not timed, so that the same weights always give the same index.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from topk_train.inference.faiss_index import CodeIndex
+
+MIN_CANDIDATES, CANDIDATE_STEP = 32, 1.2
+# Standard errors to spare, so that the target also holds on new queries. It is wide because misses are rare and come in
+# clumps, and because the cheapest of many settings tends to be a lucky one.
+CONFIDENCE = 3.0
+MISSES_LEFT_TO_PROBING = (0.65, 0.45, 0.25, 0.0)  # Shares of the allowed misses to try; the codes get the rest.
+# In units of one byte of codes scanned.
+COST_PER_CANDIDATE, COST_PER_CANDIDATE_DIM, COST_PER_PROBE = 5000, 40, 4000
+
+
+@dataclass(frozen=True)
+class Effort:
+    probes: int
+    candidates: int
+
+
+def _candidate_counts(k: int, labels: int) -> list[int]:
+    most = min(labels, max(1024, 16 * k))
+    counts = [min(most, max(MIN_CANDIDATES, 2 * k))]
+    while counts[-1] < most:
+        counts.append(min(most, round(counts[-1] * CANDIDATE_STEP)))
+    return counts
+
+
+def _places(codes: "CodeIndex", queries: np.ndarray, wanted: np.ndarray, count: int) -> np.ndarray:
+    """Where each wanted id stands among its query's `count` proposals, or `count` if it is absent; 0 for id -1."""
+    places = np.where(wanted < 0, 0, count)
+    for row, query in enumerate(queries):
+        columns, found = np.nonzero(wanted[row, :, None] == codes.propose(query, count))
+        places[row, columns] = found
+    return places
+
+
+def _surely_reaches(found: np.ndarray, target: float) -> bool:
+    recalls = found.mean(axis=1)
+    return bool(recalls.mean() - CONFIDENCE * recalls.std() / len(recalls) ** 0.5 >= target)
+
+
+def tune(codes: "CodeIndex", labels: int, queries: np.ndarray, wanted: np.ndarray, target: float) -> Effort:
+    """The cheapest effort whose candidates hold `target` of the (queries, k) `wanted` ids, or else the greatest.
+
+    A wanted id of -1 counts as found.
+    """
+    counts = _candidate_counts(wanted.shape[1], labels)
+    probes_needed, labels_met = codes.probing(queries, wanted)
+    probes_needed[wanted < 0] = 1
+
+    def cost(effort: Effort) -> float:
+        scanning = effort.probes * COST_PER_PROBE + labels_met[effort.probes - 1] * codes.code_bytes
+        return scanning + effort.candidates * (COST_PER_CANDIDATE + COST_PER_CANDIDATE_DIM * queries.shape[1])
+
+    best = Effort(codes.lists, counts[-1])
+    coverages = 1 - (1 - target) * np.array(MISSES_LEFT_TO_PROBING)
+    fewest_probes = max(1, codes.lists // 256)  # Nearly free, and a hedge when there are few queries to tune on.
+    for probes in np.unique(np.quantile(probes_needed, coverages, method="higher").clip(fewest_probes)).tolist():
+        affordable = [count for count in counts if cost(Effort(probes, count)) < cost(best)]
+        if affordable and _surely_reaches(probes_needed <= probes, target):
+            codes.set_probes(probes)
+            places = _places(codes, queries, wanted, affordable[-1])
+            best = next(
+                (Effort(probes, count) for count in affordable if _surely_reaches(places < count, target)), best
+            )
+    return best

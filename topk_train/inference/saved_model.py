@@ -1,0 +1,151 @@
+"""A trained model as one folder: written atomically, free of pickle, and loaded through memory maps."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from topk_train.atomic import atomic_folder, published
+from topk_train.data.featurizers.base import Featurizer, load_featurizer, save_featurizer
+from topk_train.errors import UserError
+from topk_train.inference.calibration import Calibration
+from topk_train.inference.index import LabelIndex
+from topk_train.inference.label_names import LabelNames, write_label_names
+from topk_train.inference.manifest import MANIFEST_FILE, damaged, is_saved_model, read_manifest, write_manifest
+from topk_train.models.encoder import Encoder, build_encoder
+from topk_train.ownership import check_replaceable
+
+ENCODER_FILE, LABELS_FILE, NAMES_FILE = "encoder.safetensors", "labels.safetensors", "label_names.jsonl"
+FEATURIZER_FOLDER = "featurizer"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """The maps are copy-on-write: training the tensors further never changes the files."""
+
+    encoder: Encoder  # in evaluation mode, on `device`
+    featurizer: Featurizer
+    label_vectors: Tensor  # float32 (labels, dim), always on the CPU
+    label_names: Sequence[str] | None  # None: a label's name is its id
+    label_counts: np.ndarray
+    train_rows: int
+    k: int
+    loss: dict[str, Any]
+    index: LabelIndex
+    calibration: Calibration | None
+    device: torch.device
+
+
+def resolve_device(device: torch.device | str) -> torch.device:
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"cannot use device {str(device)!r} ({cause}); try device=cpu") from error
+
+
+def _unshared_state(encoder: Encoder) -> dict[str, Tensor]:
+    """The encoder's tensors on the CPU. Tied weights are written twice, since safetensors refuses shared memory."""
+    state, storages = {}, set()
+    for name, tensor in encoder.state_dict().items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        state[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return state
+
+
+def save_model(
+    folder: Path | str,
+    *,
+    encoder: Encoder,
+    featurizer: Featurizer,
+    label_vectors: Tensor,
+    label_names: Sequence[str] | None,
+    label_counts: np.ndarray,
+    train_rows: int,
+    k: int,
+    loss: dict[str, Any],
+    index: LabelIndex,
+    calibration: Calibration | None,
+) -> None:
+    """Write the model, replacing any in `folder`. `loss` holds the loss's `name` and its options, as JSON values."""
+    check_replaceable(Path(folder), is_saved_model, "save the model in another folder")
+    labels = {
+        "vectors": label_vectors.detach().to("cpu", torch.float32).contiguous(),
+        "counts": torch.tensor(label_counts, dtype=torch.int64),
+    }
+    with atomic_folder(Path(folder)) as draft:
+        if label_names is not None:
+            labels["name_offsets"] = torch.from_numpy(write_label_names(draft / NAMES_FILE, label_names))
+        save_file(labels, draft / LABELS_FILE)
+        save_file(_unshared_state(encoder), draft / ENCODER_FILE)
+        settings = {
+            "labels": len(label_vectors),
+            "k": int(k),
+            "train_rows": int(train_rows),
+            "loss": loss,
+            "encoder": encoder.spec(),
+            "featurizer": save_featurizer(featurizer, draft / FEATURIZER_FOLDER),
+            "index": index.save(draft),
+            "calibration": None if calibration is None else asdict(calibration),
+        }
+        write_manifest(draft, settings)
+        # safetensors may write for the owner alone, and a server often runs as another user.
+        for path in draft.rglob("*.safetensors"):
+            shutil.copymode(draft / MANIFEST_FILE, path)
+
+
+def _load_encoder(folder: Path, spec: dict[str, Any]) -> Encoder:
+    with torch.random.fork_rng(devices=[]):  # Drawing weights that are then replaced must not move the caller's seed.
+        encoder = build_encoder(spec)
+    encoder.load_state_dict(load_file(folder / ENCODER_FILE), assign=True)
+    return encoder.eval()
+
+
+def _assemble(folder: Path, manifest: dict[str, Any], device: torch.device) -> SavedModel:
+    encoder, labels = _load_encoder(folder, manifest["encoder"]), load_file(folder / LABELS_FILE)
+    vectors, counts = labels["vectors"], labels["counts"].numpy()
+    names = LabelNames(folder / NAMES_FILE, labels["name_offsets"].numpy()) if "name_offsets" in labels else None
+    if vectors.shape != (len(counts), encoder.dim) or (names is not None and len(names) != len(counts)):
+        raise damaged(folder, "its label vectors, label names and encoder differ in size")
+    fitted = manifest["calibration"]
+    return SavedModel(
+        encoder=encoder,
+        featurizer=load_featurizer(folder / FEATURIZER_FOLDER, manifest["featurizer"]),
+        label_vectors=vectors,
+        label_names=names,
+        label_counts=counts,
+        train_rows=int(manifest["train_rows"]),
+        k=int(manifest["k"]),
+        loss=dict(manifest["loss"]),
+        index=LabelIndex.load(folder, manifest["index"], vectors.numpy(), device),
+        calibration=None if fitted is None else Calibration(tuple(fitted["weights"]), fitted["bias"], fitted["rows"]),
+        device=device,
+    )
+
+
+def load_model(folder: Path | str, device: torch.device | str = "cpu", *, verify: bool = False) -> SavedModel:
+    """Open a saved model. `verify` also reads the files over 512 MiB, to compare their checksums."""
+    folder, device = published(Path(folder).expanduser()), resolve_device(device)
+    manifest = read_manifest(folder, verify)
+    try:
+        model = _assemble(folder, manifest, device)
+    except UserError:
+        raise
+    except (KeyError, TypeError, ValueError, RuntimeError, SafetensorError, FileNotFoundError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise damaged(folder, f"its files do not fit {MANIFEST_FILE} ({type(error).__name__}: {cause})") from error
+    model.encoder.to(device)
+    if hasattr(model.featurizer, "to"):  # It runs a frozen network.
+        model.featurizer.to(device)
+    return model

@@ -1,0 +1,1 @@
+"""What is written about finished runs: `report.html`, and comparisons of losses."""

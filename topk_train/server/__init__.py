@@ -1,0 +1,1 @@
+"""The HTTP server: routes, limits, and the batching of requests."""

@@ -1,1 +1,0 @@
-"""The saved model, its FAISS index, `Predictor` and the HTTP server."""
