@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.inference.sample_models import save, save_identity_model
+from tests.inference.sample_models import random_texts, save, save_identity_model
 from topk_train import Predictor
 from topk_train.data.featurizers.dense import DenseFeaturizer
 from topk_train.errors import UserError
@@ -62,6 +62,15 @@ def test_a_loaded_model_survives_being_replaced(tmp_path):
     predictor = Predictor.load(save_identity_model(tmp_path / "model", label_names=list("abcd")))
     save_identity_model(tmp_path / "model", labels=6)
     assert predictor.predict([[0, 0, 1, 0]], k=1)[0].labels == ["c"]
+
+
+def test_a_loaded_model_saves_elsewhere_and_over_its_own_folder(folder, tmp_path):
+    predictor, texts = Predictor.load(folder), random_texts(20, seed=3)
+    expected = predictor.predict(texts, probabilities=True)
+    for destination in (folder, tmp_path / "copy", folder):
+        predictor.save(destination)
+        assert Predictor.load(destination, verify=True).predict(texts, probabilities=True) == expected
+    assert predictor.predict(texts, probabilities=True) == expected
 
 
 @pytest.mark.parametrize("damage", ["missing", "cut", "flipped"])

@@ -60,6 +60,10 @@ class Predictor:
         """The encoder and exact search run on `device`, and FAISS on the CPU. `verify` checksums even huge files."""
         return cls(load_model(model_dir, device, verify=verify))
 
+    def save(self, model_dir: Path | str) -> None:
+        """Write the folder that `load` and the `serve` command read. Only a saved model is ever replaced."""
+        self.model.save(model_dir)
+
     @property
     def num_labels(self) -> int:
         return len(self.model.label_counts)

@@ -42,6 +42,22 @@ class SavedModel:
     calibration: Calibration | None
     device: torch.device
 
+    def save(self, folder: Path | str) -> None:
+        """Write the folder that `load_model` reads, in place of any model there, even the one that this maps."""
+        save_model(
+            folder,
+            encoder=self.encoder,
+            featurizer=self.featurizer,
+            label_vectors=self.label_vectors,
+            label_names=self.label_names,
+            label_counts=self.label_counts,
+            train_rows=self.train_rows,
+            k=self.k,
+            loss=self.loss,
+            index=self.index,
+            calibration=self.calibration,
+        )
+
 
 def resolve_device(device: torch.device | str) -> torch.device:
     if device == "auto":
@@ -79,12 +95,13 @@ def save_model(
     calibration: Calibration | None,
 ) -> None:
     """Write the model, replacing any in `folder`. `loss` holds the loss's `name` and its options, as JSON values."""
-    check_replaceable(Path(folder), is_saved_model, "save the model in another folder")
+    folder = Path(folder).expanduser()
+    check_replaceable(folder, is_saved_model, "save the model in another folder")
     labels = {
         "vectors": label_vectors.detach().to("cpu", torch.float32).contiguous(),
         "counts": torch.tensor(label_counts, dtype=torch.int64),
     }
-    with atomic_folder(Path(folder)) as draft:
+    with atomic_folder(folder) as draft:
         if label_names is not None:
             labels["name_offsets"] = torch.from_numpy(write_label_names(draft / NAMES_FILE, label_names))
         save_file(labels, draft / LABELS_FILE)
