@@ -6,6 +6,6 @@ exact: true # false: rank through the index, as predict and serve do.
 propensity_a: 0.55
 propensity_b: 1.5
 filter_file: null # Lines of `row label`, both numbers from 0: pairs to take out of the rankings.
-per_label_file: null # Write each label's results to this CSV file.
+per_label_file: null # Write each label's results to this .csv, .tsv or .parquet file.
 labels_file: null # The rows' labels, where the input holds none (npz, npy, plain text).
 label_names: null # A file with the name of label 0, 1, …; null: as in training.

@@ -1,7 +1,7 @@
 # python -m topk_train predict model_dir=RUN/model input=FILE
 defaults: [base, model_input, _self_]
 
-output_format: auto # jsonl or csv; auto: csv if the output's name says so
+output_format: auto # jsonl, csv, tsv or parquet; auto: as the output's name says, or else jsonl
 exact: false # Score every label, instead of using the index.
 probabilities: false # Also give each label's calibrated probability of being true.
 threshold: null # Drop labels whose probability is under this.

@@ -2,6 +2,7 @@ import csv
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.cli.in_process import run_command
@@ -43,6 +44,25 @@ def test_agrees_with_napkinxc_on_the_librarys_predictions(tmp_path, capsys, exac
     assert results["test/faiss_recall"] == pytest.approx(recall)
     assert (results["test/rows"], results["test/unlabelled_rows"]) == (1100, truths.count([]))
     assert results["test/bucket/unknown/true"] == sum("new" in labels for labels in truths)
+
+
+def test_files_have_the_format_that_their_names_promise(tmp_path):
+    options = {
+        "model_dir": save_identity_model(tmp_path / "model", k=1, label_names=list("abcd")),
+        "input": write_rows(tmp_path / "test.jsonl", "embedding", [[4, 3, 2, 1]], [["b"]]),
+        "output": tmp_path / "results.jsonl",
+    }
+    for name in ["labels.parquet", "labels.tsv"] * 2:  # The second time, each file is known as ours.
+        run_command("evaluate", **options, per_label_file=tmp_path / name)
+    (line,) = options["output"].read_text().splitlines()
+    assert json.loads(line)["test/p@3"] == pytest.approx(1 / 3)
+    table = pd.read_parquet(tmp_path / "labels.parquet")
+    assert table["label"].tolist() == ["a", "b"]
+    pd.testing.assert_frame_equal(table, pd.read_csv(tmp_path / "labels.tsv", sep="\t"), check_dtype=False)
+    for key, name in [("output", "results.csv"), ("per_label_file", "labels.json"), ("output", "results.json.xz")]:
+        with pytest.raises(SystemExit, match=f"cannot write .*{name}"):
+            run_command("evaluate", **options | {key: tmp_path / name})
+        assert not (tmp_path / name).exists()
 
 
 def test_a_filter_removes_pairs_before_the_cut(tmp_path, capsys):

@@ -6,6 +6,8 @@ import os
 import tracemalloc
 
 import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -68,6 +70,33 @@ def test_csv_keeps_formulas_as_text_and_pads_short_answers(tmp_path):
 
     run_command("predict", model_dir=model_dir, input=tmp_path / "rows.npy", output=tmp_path / "a.csv", threshold=1)
     assert (tmp_path / "a.csv").read_text().splitlines()[1] == "0" + "," * 10
+
+
+@pytest.mark.parametrize("name", ["o.parquet", "o.tsv", "o.tsv.gz", "o.json", "o.txt"])
+def test_the_name_gives_the_format_and_the_file_is_known_as_ours(kitchen_dir, tmp_path, capsys, name):
+    options = {"model_dir": kitchen_dir, "input": SAMPLES / "kitchen.jsonl", "probabilities": True}
+    expected, output = predict(capsys, **options), tmp_path / name
+    for _ in range(2):
+        run_command("predict", **options, output=output)
+    if name == "o.parquet":
+        assert pq.read_table(output).to_pylist() == expected
+    elif "tsv" in name:
+        assert pd.read_csv(output, sep="\t")["label_2"].tolist() == [line["labels"][1] for line in expected]
+    else:
+        assert list(map(json.loads, output.read_text().splitlines())) == expected
+
+
+def test_parquet_is_streamed_and_a_users_copy_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr("topk_train.inference.parquet_output.BYTES_PER_ROW_GROUP", 1)
+    np.save(tmp_path / "rows.npy", np.ones((1500, 4)))
+    output = tmp_path / "o.parquet"
+    options = {"model_dir": save_identity_model(tmp_path / "m"), "input": tmp_path / "rows.npy", "output": output}
+    run_command("predict", **options)
+    table = pq.read_table(output)
+    assert table["row"].to_pylist() == list(range(1500)) and pq.read_metadata(output).num_row_groups == 2
+    pq.write_table(table.append_column("checked", table["row"]), output)
+    with pytest.raises(SystemExit, match="not written by topk_train"):
+        run_command("predict", **options)
 
 
 def test_a_bad_row_is_located_and_the_old_output_kept(tmp_path):
@@ -133,6 +162,9 @@ def test_mistakes_get_a_message(kitchen_dir, tmp_path):
         ({"output": kitchen_dir / "model.json"}, "inside the model's folder"),
         ({"output": tmp_path}, "is a folder"),
         ({"output_format": "xml"}, "jsonl or csv"),
+        ({"output": tmp_path / "o.XLSX"}, "no .xlsx form"),
+        ({"output": tmp_path / "o.jsonl.zst", "output_format": "jsonl"}, "end the name in .gz"),
+        ({"output": tmp_path / "o.parquet.gz"}, "compressed already"),
         ({"exact": "no"}, "true or false"),
         ({"k": "five"}, "whole number"),
     ]:

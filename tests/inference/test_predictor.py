@@ -3,6 +3,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.inference.sample_models import random_texts, save_identity_model
@@ -89,12 +90,76 @@ def test_the_l4_link_returns_the_embedded_set(identity):
         identity().predict(rows, variable_size=True)
 
 
-@pytest.mark.parametrize(("loss", "k", "notes"), [("lk", 2, 1), ("lk", 3, 0), ("cross_entropy", 2, 0)])
-def test_another_k_is_noted_once(identity, caplog, loss, k, notes):
-    predictor = identity(loss={"name": loss})
+@pytest.mark.parametrize(
+    ("loss", "k", "note"),
+    [
+        ({"name": "lk"}, 2, "train with k=2, or use loss=lk_ranked and give"),
+        ({"name": "lk"}, 3, None),
+        ({"name": "lk"}, 4, None),  # All the labels are no choice at all.
+        ({"name": "cross_entropy"}, 2, None),
+        ({"name": "someone's own"}, 2, None),
+        ({"name": "lk_ranked", "top1_weight": 0.5}, 1, None),
+        ({"name": "lk_ranked", "top1_weight": 0.5}, 2, "train with k=2, or give place 2"),
+        ({"name": "lk_ranked", "top1_weight": 0}, 1, "aimed at the top 3. A top 1"),
+        ({"name": "lk_ranked", "top1_weight": 0.5, "rank_weights": [0, 1, 1]}, 2, None),
+        ({"name": "lk_ranked", "top1_weight": 0.5, "rank_weights": [0, 1, 1]}, 1, "the top 2 and the top 3."),
+    ],
+)
+def test_a_cutoff_that_the_loss_did_not_aim_at_is_noted_once(identity, caplog, loss, k, note):
+    predictor = identity(loss=loss)
     for _ in range(2):
         assert len(predictor.predict([[1, 2, 3, 4]], k=k)[0].labels) == k
-    assert caplog.text.count("not what it promises") == notes
+    assert caplog.text.count("not what it promises") == (note is not None)
+    assert (note or "") in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"exact": True}, {"probabilities": True}])
+def test_a_list_for_each_row_gives_the_answers_of_separate_calls(indexed, options):
+    texts, rng = random_texts(40, seed=3), np.random.default_rng(0)
+    rankings = [found.labels for found in indexed.predict(texts, k=30)]
+    exclude = [ranking[: rng.integers(8)] for ranking in rankings]
+    only = [rng.choice(ranking, rng.integers(12)) for ranking in rankings]
+    for lists in ({"exclude": exclude}, {"only": only}, {"exclude": exclude, "only": only}):
+        separate = [
+            indexed.predict([text], **{name: rows[row] for name, rows in lists.items()}, **options)[0]
+            for row, text in enumerate(texts)
+        ]
+        assert indexed.predict(texts, **lists, **options) == separate != indexed.predict(texts, **options)
+        assert indexed.answer(indexed.encode(texts), indexed.query(**lists, **options)) == separate
+
+
+def test_a_shared_list_combines_with_a_list_for_each_row(identity):
+    predictor, rows = identity(), [[4, 3, 2, 1]] * 2
+    found = predictor.predict(rows, exclude=[["a", "z"], ()], only=["a", "d"], ignore_unknown=True)
+    assert [one.labels for one in found] == [["d"], ["a", "d"]]
+    found = predictor.predict(rows, exclude=["a"], only=pd.Series([["a", "c"], {"b"}]))
+    assert [one.labels for one in found] == [["c"], ["b"]]
+
+
+@pytest.mark.parametrize("option", ["exclude", "only"])
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([["a"]], "1 lists for 2 rows"),
+        ([["a"], [], []], "3 lists for 2 rows"),
+        ([["a"], "b"], "in place of a label"),
+        ([["a"], None], "in place of a label"),
+        ([[["a"]], [["b"]]], "in place of a label"),
+        ({0: ["a"], 1: ["b"]}, "got dict"),
+        (pd.DataFrame({"seen": ["a", "b"]}), "got DataFrame"),
+    ],
+)
+def test_unclear_lists_are_refused_even_if_unknown_labels_are_not(identity, option, labels, message):
+    with pytest.raises(UserError, match=message):
+        identity().predict([[4, 3, 2, 1]] * 2, ignore_unknown=True, **{option: labels})
+
+
+def test_names_match_however_their_accents_and_spaces_were_typed(identity):
+    predictor = identity(label_names=["th\u00e9", "cafe\u0301", "a ", "a"])
+    typed = [" the\u0301\n", "caf\u00e9", "cafe\u0301 ", "a ", "a", " a", "the"]
+    assert list(map(predictor.id_of, typed)) == [0, 1, 1, 2, 3, 3, None]
+    assert predictor.predict([[4, 3, 2, 1]], k=1, exclude=typed[:2])[0].labels == ["a "]
+    assert identity(label_names=None).id_of(" 2 ") == 2
 
 
 @pytest.mark.parametrize(

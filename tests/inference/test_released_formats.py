@@ -1,6 +1,6 @@
 """Every release must open the models of the releases before it, and answer as they did.
 
-`python -m tests.serving.test_released_formats` writes the sample for the current format version. Run it when that
+`python -m tests.inference.test_released_formats` writes the sample for the current format version. Run it when that
 version goes up, and never replace the sample of a version that has been released.
 """
 
@@ -8,8 +8,8 @@ import json
 from pathlib import Path
 
 import pytest
-from tests.serving.sample_models import SAMPLES, save_kitchen_model
 
+from tests.inference.sample_models import SAMPLES, save_kitchen_model
 from topk_train import Predictor
 from topk_train.inference.manifest import FORMAT_VERSION
 

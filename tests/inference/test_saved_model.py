@@ -107,6 +107,7 @@ def test_huge_files_are_read_only_on_request(folder, monkeypatch):
         ({"files": {"../secret": {}}}, "bad entry"),
         ({"index": {}}, "damaged"),
         ({"k": None}, "damaged"),
+        ({"k": 0}, "k=0, which must be 1 or more"),
         ({"encoder": {"kind": "bag", "num_features": 3}}, "damaged"),
         ({"encoder": {"kind": "os.system"}}, "unknown encoder"),
     ],

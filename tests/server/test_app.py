@@ -32,6 +32,9 @@ BAD_BODIES = [
     b'{"inputs": ["tea"], "threshold": NaN}',
     b'{"inputs": ["tea"], "only": ["no such label"]}',
     b'{"inputs": ["tea"], "exclude": ["tea", "tea", "tea"]}',
+    b'{"inputs": ["a", "b"], "exclude": [["tea", "bread"], ["tea"]]}',
+    b'{"inputs": ["a", "b"], "exclude": [["tea"]]}',
+    b'{"inputs": ["a", "b"], "only": [["tea"], "tea"]}',
     b'{"inputs": ["tea"], "variable_size": true}',
 ]
 
@@ -86,6 +89,7 @@ def test_bad_requests_get_422_and_large_ones_413(kitchen):
 def test_waiting_requests_share_a_batch_and_a_bad_one_fails_alone(indexed):
     options = [{}, {"k": 7}, {"probabilities": True}, {"only": ["é1", "é2"]}, {"exclude": ["é3"], "threshold": 0.4}]
     bodies = [{"inputs": random_texts(1 + n % 3, seed=n), **options[n % 5]} for n in range(11)]
+    bodies[5] |= {"exclude": [found.labels[:2] for found in indexed.predict(bodies[5]["inputs"])]}
     expected = [{"predictions": [found.to_json() for found in indexed.predict(**body)]} for body in bodies]
     bodies += [{"inputs": ["w1", 5]}, {"inputs": ["w1"], "only": ["?"]}]
     entered, released = hold(indexed)

@@ -10,14 +10,14 @@ from topk_train.data.reading.label_files import read_label_names
 from topk_train.data.reading.streams import numbered_names, read_filter_pairs
 from topk_train.errors import UserError
 from topk_train.inference.evaluation import Evaluation
-from topk_train.inference.output_files import csv_lines, open_output
+from topk_train.inference.output_files import RESULT_FORMATS, TABLE_FORMATS, format_for, open_output, write_table
 from topk_train.inference.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
 
 def _filtered_labels(config: DictConfig, predictor: Predictor) -> dict[int, list[str]]:
-    """A filter's label numbers mean what they would mean in the input."""
+    """The labels to take out of each row's ranking. A filter's label numbers mean what they would in the input."""
     if config.filter_file is None:
         return {}
     if config.label_names:
@@ -33,7 +33,9 @@ def _filtered_labels(config: DictConfig, predictor: Predictor) -> dict[int, list
 
 
 def run(config: DictConfig) -> None:
+    """Run the command with the options of conf/evaluate.yaml."""
     path, per_label_path = output_path(config, "output"), output_path(config, "per_label_file")
+    output_format, per_label_format = format_for(path, RESULT_FORMATS), format_for(per_label_path, TABLE_FORMATS)
     ks, propensity = listed(config.ks), (config.propensity_a, config.propensity_b)
     if any(type(k) is not int for k in ks):
         raise UserError(f"ks must list whole numbers, as in 'ks=[1,3,5]'; got {config.ks}")
@@ -55,7 +57,7 @@ def run(config: DictConfig) -> None:
         log.info("%s", evaluation.summary())
         if all(bucket["train_rows"] == "unknown" for bucket in evaluation.by_label.buckets() if bucket["true"]):
             log.warning("The model knows none of the input's labels; check label_separator and label_names.")
-        file.write(json.dumps(results, indent=1).encode() + b"\n")
+        file.write(json.dumps(results, indent=None if output_format == "jsonl" else 1).encode() + b"\n")
     if per_label_path:
         with open_output(per_label_path) as file:
-            file.write(csv_lines(evaluation.per_label_table()))
+            write_table(file, per_label_format, evaluation.per_label_table())

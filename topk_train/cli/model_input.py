@@ -23,19 +23,21 @@ def listed(value: Any) -> list[Any]:
 
 
 def switch(config: DictConfig, key: str) -> bool:
-    """Hydra passes `no` on as a string, which would count as true."""
+    """An option that must be true or false. Hydra passes `no` on as a string, which would count as true."""
     if not isinstance(config[key], bool):
         raise UserError(f"{key} must be true or false, got {config[key]!r}")
     return config[key]
 
 
 def load_predictor(config: DictConfig) -> Predictor:
+    """The model that `model_dir` names."""
     if not config.model_dir:
         raise UserError("name the model with model_dir=RUN/model, where RUN is the folder of a training run")
     return Predictor.load(str(config.model_dir), config.device, verify=switch(config, "verify"))
 
 
 def input_paths(config: DictConfig) -> list[str]:
+    """The paths and globs that `input` names."""
     if not config.input:
         raise UserError("name the rows to read with input=FILE, or input=- for standard input")
     return list(map(str, listed(config.input)))

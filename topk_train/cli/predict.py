@@ -8,12 +8,13 @@ from omegaconf import DictConfig
 from topk_train.cli.model_input import encoded_input, listed, load_predictor, output_path, switch
 from topk_train.data.reading.source import open_source
 from topk_train.errors import UserError
-from topk_train.inference.output_files import PredictionWriter, open_output
+from topk_train.inference.output_files import PREDICTION_FORMATS, format_for, open_predictions
 
 log = logging.getLogger(__name__)
 
 
 def _named_labels(config: DictConfig, option: str) -> list[str] | None:
+    """The labels that `OPTION_labels` and `OPTION_file` name together, or None if neither is set."""
     given, path = config[f"{option}_labels"], config[f"{option}_file"]
     if given is None and path is None:
         return None
@@ -24,17 +25,16 @@ def _named_labels(config: DictConfig, option: str) -> list[str] | None:
     return names
 
 
-def _is_csv(output_format: str, path: Path | None) -> bool:
-    if output_format not in ("auto", "jsonl", "csv"):
-        raise UserError(f"output_format must be auto, jsonl or csv, got {output_format!r}")
-    if output_format == "auto":
-        return path is not None and path.name.lower().endswith((".csv", ".csv.gz"))
-    return output_format == "csv"
+def _output_format(chosen: str, path: Path | None) -> str:
+    if chosen != "auto" and chosen not in PREDICTION_FORMATS.values():
+        raise UserError(f"output_format must be auto, parquet, tsv, jsonl or csv, got {chosen!r}")
+    return format_for(path, PREDICTION_FORMATS, None if chosen == "auto" else chosen)
 
 
 def run(config: DictConfig) -> None:
+    """Run the command with the options of conf/predict.yaml."""
     path = output_path(config, "output")
-    as_csv = _is_csv(config.output_format, path)
+    output_format = _output_format(config.output_format, path)
     predictor = load_predictor(config)
     query = predictor.query(
         config.k,
@@ -43,13 +43,12 @@ def run(config: DictConfig) -> None:
         threshold=config.threshold,
         **{key: switch(config, key) for key in ("ignore_unknown", "probabilities", "variable_size", "exact")},
     )
-    count = blank = 0
-    with open_output(path) as file:
-        writer = PredictionWriter(file, as_csv, min(query.k, predictor.num_labels), query.probabilities)
+    num_rows = num_blank_rows = 0
+    with open_predictions(path, output_format, min(query.k, predictor.num_labels), query.probabilities) as writer:
         for rows in encoded_input(config, predictor, need_labels=False):
             writer.write(rows.first_row, rows.ids, predictor.answer(rows.hidden, query))
-            count += len(rows.hidden)
-            blank += int((~rows.hidden.any(axis=1)).sum())
-    if blank:
-        log.warning("%s rows hold nothing that the model knows, so all of their scores are 0.", f"{blank:,}")
-    log.info("Predicted %s rows%s.", f"{count:,}", f" into {path}" if path else "")
+            num_rows += len(rows.hidden)
+            num_blank_rows += int((~rows.hidden.any(axis=1)).sum())
+    if num_blank_rows:
+        log.warning("%s rows hold nothing that the model knows, so all of their scores are 0.", f"{num_blank_rows:,}")
+    log.info("Predicted %s rows%s.", f"{num_rows:,}", f" into {path}" if path else "")

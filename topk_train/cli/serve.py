@@ -13,7 +13,10 @@ from topk_train.server.schema import Limits
 
 
 def read_api_key(path: str | None) -> str | None:
-    """Never an option of its own: any user of the machine can read a command line."""
+    """The key in the file `path`, or else in $TOPK_TRAIN_API_KEY, or None.
+
+    The key itself is never an option, because any user of the machine can read a command line.
+    """
     if path is None:
         key = os.environ.get("TOPK_TRAIN_API_KEY", "").strip()
     elif not (key := Path(path).expanduser().read_text("utf-8-sig", errors="replace").strip()):
@@ -24,6 +27,7 @@ def read_api_key(path: str | None) -> str | None:
 
 
 def run(config: DictConfig) -> None:
+    """Run the command with the options of conf/serve.yaml."""
     limits = Limits(**{field.name: config[field.name] for field in fields(Limits)})
     api_key = read_api_key(config.api_key_file)
     predictor = load_predictor(config)

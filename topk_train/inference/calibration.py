@@ -10,22 +10,42 @@ RIDGE = 1.0  # A standard normal prior on the weights of scaled gaps: it decides
 
 @dataclass(frozen=True)
 class Calibration:
-    """P(hit) = sigmoid(bias + Σ_i weights[i]·(score − the row's i-th best score)).
+    """A logistic model of whether a shown label is a true one.
+
+        P(true) = sigmoid(bias + Σ_i weights[i]·(score − the row's i-th best score))
 
     Only gaps enter, because the losses leave each row's scores free to shift. No weight is negative, so a better
     score never gets a lower probability.
+
+    Attributes:
+        weights: One for each of a row's best scores.
+        bias: The log-odds of a label when all gaps are 0.
+        rows: The number of validation rows that it was fitted on.
     """
 
     weights: tuple[float, ...]
     bias: float
-    rows: int  # The validation rows that it was fitted on.
+    rows: int
 
     @property
     def depth(self) -> int:
+        """How many of a row's best scores `probabilities` reads."""
         return len(self.weights)
 
     def probabilities(self, scores: np.ndarray, top_scores: np.ndarray) -> np.ndarray:
-        """For (…, n) `scores`, given the (…, ≥ depth) best scores over all labels, best first."""
+        """The probability that each scored label is a true one.
+
+        Args:
+            scores: Shape (…, n).
+            top_scores: The row's best scores over all labels, best first, shape (…, depth or more).
+
+        Returns:
+            Shape (…, n).
+
+        Example:
+            >>> Calibration((1.0,), 0.0, 100).probabilities(np.array([2.0, 1.0]), np.array([2.0])).round(2)
+            array([0.5 , 0.27])
+        """
         weights = np.array(self.weights)
         reference = (top_scores[..., : self.depth] * weights).sum(axis=-1, keepdims=True)
         logits = self.bias + weights.sum() * scores.astype(np.float64) - reference
@@ -33,7 +53,12 @@ class Calibration:
 
 
 def fit_calibration(top_scores: np.ndarray, hits: np.ndarray) -> Calibration:
-    """Logistic regression on (rows, width) scores, best first, and whether each is a true label's."""
+    """Fit a `Calibration` to validation rows, by logistic regression.
+
+    Args:
+        top_scores: Each row's best scores, best first, shape (rows, width).
+        hits: Whether each of these labels is a true one, shape (rows, width).
+    """
     from scipy.optimize import minimize
     from scipy.special import expit
 

@@ -12,7 +12,16 @@ from topk_train.ragged import Ragged
 
 
 class Evaluation:
-    """`filtered` maps a row's number to labels that are taken out of its ranking before the top k is cut."""
+    """Sums a model's metrics over chunks of labelled rows: call `update` for each, and then `results`.
+
+    Args:
+        predictor: The model.
+        k: The cut-off of the per-label results and of the index's recall.
+        ks: Further cut-offs for the ranking metrics.
+        exact: Rank by exact search, instead of through the index.
+        propensity: The constants A and B of propensity-scored precision.
+        filtered: For a row's number, labels that are taken out of its ranking before the top k is cut.
+    """
 
     def __init__(
         self,
@@ -32,6 +41,7 @@ class Evaluation:
         self._recall_sum = 0.0
 
     def update(self, rows: EncodedRows) -> None:
+        """Rank these rows, and add them to the sums."""
         index, hidden = self.predictor.model.index, rows.hidden
         ignored = self._ids(self.filtered.get(rows.first_row + row, ()) for row in range(len(hidden)))
         width = self.ranking.ks[-1] + int(ignored.lengths.max(initial=0))
@@ -43,12 +53,12 @@ class Evaluation:
             self._recall_sum += len(hidden) * search_recall(found, index.scores_of(hidden, top_ids[:, : self.k]))
             if not self.exact:
                 top_ids = index.search(hidden, width)[1]
-        top_ids, truth = drop_pairs(top_ids, ignored), self._ids(rows.labels)
-        self.ranking.update(top_ids, truth)
-        self.by_label.update(top_ids, truth)
+        top_ids, targets = drop_pairs(top_ids, ignored), self._ids(rows.labels)
+        self.ranking.update(top_ids, targets)
+        self.by_label.update(top_ids, targets)
 
     def results(self) -> dict[str, Any]:
-        """Flat, and keyed as in a run's `metrics.json`."""
+        """Every metric so far, under the `test/` keys of a run's `metrics.json`."""
         results = self.ranking.compute()
         if self.filtered and max(self.filtered) >= results["rows"]:
             raise UserError(
@@ -92,7 +102,7 @@ class Evaluation:
         return "\n".join(lines)
 
     def _ids(self, rows: Iterable[Sequence[str]]) -> Ragged:
-        """A label that the model lacks gets an id past its last one, distinct within the row."""
+        """Each row's label ids. A label that the model lacks gets an id past its last one, distinct within the row."""
         id_of, unknown = self.predictor.id_of, self.predictor.num_labels
         return Ragged.from_lists(
             [

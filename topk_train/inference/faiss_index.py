@@ -30,11 +30,17 @@ CODE_BITS, SCAN_BLOCK = 4, 64
 
 
 def _dims_per_code(labels: int, dim: int) -> int:
-    """Coarser codes scan faster and need more candidates, which pays only when there is much to scan."""
-    return 2 if labels < 50_000 or dim < 192 else 3 if dim < 480 else 4
+    """How many coordinates share one 4-bit code.
+
+    Coarser codes scan faster and need more candidates, which pays only when there is much to scan.
+    """
+    if labels < 50_000 or dim < 192:
+        return 2
+    return 3 if dim < 480 else 4
 
 
 def _training_sample(vectors: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+    """The label vectors that FAISS learns its lists and codes from. Long ones are drawn more often."""
     shares = np.vecdot(vectors, vectors).astype(np.float64)
     shares += UNIFORM_SHARE * shares.mean() or 1
     return vectors[np.sort(rng.choice(len(vectors), size, p=shares / shares.sum()))]
@@ -58,24 +64,40 @@ def _projections(
     return for_labels.astype(np.float32), for_queries.astype(np.float32)
 
 
-def _directions(projected: np.ndarray, needed: float) -> np.ndarray:
-    """Unit vectors that end in their handicap, which is scaled so that k-means weighs it as it weighs on a score."""
-    lengths = np.sqrt(np.vecdot(projected, projected)).clip(
-        min=needed
-    )  # A shorter label cannot reach the score anyway.
-    projected[:, -1] = -needed * math.sqrt(projected.shape[1])
+def _directions(projected: np.ndarray, tau: float) -> np.ndarray:
+    """Turn projected label vectors, in place, into unit vectors that end in their handicap −τ/‖w‖.
+
+    The handicap is scaled so that it counts as much in k-means as it does in a score.
+    """
+    # A label shorter than τ cannot reach the top k anyway, so its true length does not matter.
+    lengths = np.sqrt(np.vecdot(projected, projected)).clip(min=tau)
+    projected[:, -1] = -tau * math.sqrt(projected.shape[1])
     projected /= lengths[:, None]
     return projected
 
 
 @dataclass
 class CodeIndex:
-    codes: Any  # faiss.IndexIVFPQFastScan
-    projection: np.ndarray  # (width, dim): takes a query into the space of the codes
+    """Compressed label vectors, which propose candidates for a query.
+
+    Attributes:
+        codes: A `faiss.IndexIVFPQFastScan`.
+        projection: Takes a query into the space of the codes, shape (width, dim).
+    """
+
+    codes: Any
+    projection: np.ndarray
 
     @classmethod
     def build(cls, vectors: np.ndarray, examples: np.ndarray, queries: np.ndarray, last_scores: np.ndarray) -> Self:
-        """`examples` show which directions queries take; `last_scores` are the `queries`' exact k-th best scores."""
+        """Train the codes, and add every label.
+
+        Args:
+            vectors: The label vectors, shape (labels, dim).
+            examples: Outputs of the encoder, which show the directions that queries take, shape (examples, dim).
+            queries: Outputs of the encoder from which τ is estimated, shape (rows, dim).
+            last_scores: The exact k-th best score of each of `queries`, shape (rows,).
+        """
         rng, dim = np.random.default_rng(0), vectors.shape[1]
         code_dims = _dims_per_code(len(vectors), dim)
         code_count = 2 * math.ceil((dim / code_dims + 1) / 2)  # Two to a byte; the last holds the handicap.
@@ -86,9 +108,10 @@ class CodeIndex:
         sample = (sample - centre) @ for_labels
 
         query_lengths = np.linalg.norm(queries @ for_queries, axis=1)
-        ratios = (last_scores - queries @ centre)[query_lengths > 0] / query_lengths[query_lengths > 0]
-        least = 0.01 * float(np.linalg.norm(sample, axis=1).mean()) or 1.0
-        needed = max(least, float(np.percentile(ratios, HARD_QUERY_PERCENTILE)) if len(ratios) else 0)
+        is_nonzero = query_lengths > 0
+        query_taus = (last_scores - queries @ centre)[is_nonzero] / query_lengths[is_nonzero]
+        least_tau = 0.01 * float(np.linalg.norm(sample, axis=1).mean()) or 1.0
+        tau = max(least_tau, float(np.percentile(query_taus, HARD_QUERY_PERCENTILE)) if len(query_taus) else 0)
 
         centroids = faiss.IndexFlat(width, faiss.METRIC_L2)
         codes = faiss.IndexIVFPQFastScan(
@@ -99,23 +122,26 @@ class CodeIndex:
         codes.cp.niter = codes.pq.cp.niter = 8
         codes.cp.min_points_per_centroid = codes.pq.cp.min_points_per_centroid = 1
         codes.pq.cp.max_points_per_centroid = 64
-        codes.train(_directions(sample, needed))
+        codes.train(_directions(sample, tau))
         step = max(1, ADD_CHUNK_FLOATS // width)
         for start in range(0, len(vectors), step):
-            codes.add(_directions((vectors[start : start + step] - centre) @ for_labels, needed))
+            codes.add(_directions((vectors[start : start + step] - centre) @ for_labels, tau))
         # A label joins its nearest list, but a query probes the lists with the best scores.
         centroids.metric_type = faiss.METRIC_INNER_PRODUCT
         return cls(codes, np.ascontiguousarray(for_queries.T))
 
     @property
     def lists(self) -> int:
+        """The number of inverted lists."""
         return int(self.codes.nlist)
 
     @property
     def code_bytes(self) -> int:
+        """The size of one label's code."""
         return int(self.codes.code_size)
 
     def set_probes(self, probes: int) -> None:
+        """Set how many lists a query scans."""
         self.codes.nprobe = probes
 
     def _project(self, query: np.ndarray) -> np.ndarray:
@@ -130,18 +156,32 @@ class CodeIndex:
         return ids if ids[-1] >= 0 else ids[ids >= 0]
 
     def probing(self, queries: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The probes that each query needs to meet each of its `ids`; and the mean labels met by 1, 2, … probes."""
-        stored, list_of = self.codes.invlists, np.empty(self.codes.ntotal, np.int16)
+        """How far the lists must be probed to find given labels, and what that costs.
+
+        Args:
+            queries: Shape (rows, dim).
+            ids: The labels to find for each query, shape (rows, k).
+
+        Returns:
+            The number of probes that reaches each of `ids`, shape (rows, k); and the mean number of labels that 1, 2,
+            … probes scan, shape (lists,).
+        """
+        stored, list_of_label = self.codes.invlists, np.empty(self.codes.ntotal, np.int16)
         sizes = np.array([stored.list_size(number) for number in range(self.lists)])
         for number in np.flatnonzero(sizes).tolist():
-            list_of[faiss.rev_swig_ptr(stored.get_ids(number), int(sizes[number]))] = number
-        order = self.codes.quantizer.search(np.concatenate(list(map(self._project, queries))), self.lists)[1]
-        return 1 + np.take_along_axis(order.argsort(axis=1), list_of[ids], axis=1), sizes[order].mean(axis=0).cumsum()
+            list_of_label[faiss.rev_swig_ptr(stored.get_ids(number), int(sizes[number]))] = number
+        projected = np.concatenate([self._project(query) for query in queries])
+        probe_order = self.codes.quantizer.search(projected, self.lists)[1]
+        place_of_list = probe_order.argsort(axis=1)
+        probes_needed = 1 + np.take_along_axis(place_of_list, list_of_label[ids], axis=1)
+        return probes_needed, sizes[probe_order].mean(axis=0).cumsum()
 
     def save(self, folder: Path) -> None:
+        """Write the codes and the projection into `folder`."""
         faiss.write_index(self.codes, str(folder / CODES_FILE))
         save_file({"projection": self.projection}, folder / PROJECTION_FILE)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Read what `save` wrote."""
         return cls(faiss.read_index(str(folder / CODES_FILE)), load_file(folder / PROJECTION_FILE)["projection"])

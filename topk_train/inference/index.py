@@ -32,6 +32,7 @@ ROUNDING_MARGIN = 8  # A matrix product's rounding depends on the batch, so a fe
 
 
 def checked_queries(hidden: Any, dim: int) -> np.ndarray:
+    """`hidden` as a C-ordered float32 array of shape (rows, dim). Raises `UserError` for NaN and huge values."""
     queries = np.ascontiguousarray(hidden, np.float32)
     if queries.ndim != 2 or queries.shape[1] != dim:
         raise UserError(f"the label vectors have size {dim}, so queries must be (rows, {dim}), got {queries.shape}")
@@ -42,12 +43,12 @@ def checked_queries(hidden: Any, dim: int) -> np.ndarray:
 
 
 def _best_ids(scores: np.ndarray, count: int) -> np.ndarray:
-    """In no order; among equal scores, the lowest ids."""
+    """The ids of the `count` best scores, in no order. Among equal scores, the lowest ids win."""
     if count >= len(scores):
         return np.arange(len(scores))
-    last = np.partition(scores, -count)[-count]
-    better = np.flatnonzero(scores > last)
-    return np.concatenate([better, np.flatnonzero(scores == last)[: count - len(better)]])
+    lowest_kept = np.partition(scores, -count)[-count]
+    better, tied = np.flatnonzero(scores > lowest_kept), np.flatnonzero(scores == lowest_kept)
+    return np.concatenate([better, tied[: count - len(better)]])
 
 
 def search_recall(found_scores: np.ndarray, exact_scores: np.ndarray) -> float:
@@ -58,24 +59,45 @@ def search_recall(found_scores: np.ndarray, exact_scores: np.ndarray) -> float:
 
 @dataclass
 class LabelIndex:
-    """Each query is answered on its own, so an answer never depends on the rest of its batch."""
+    """Finds the labels whose vectors have the largest inner products with a query. `build_index` makes a tuned one.
 
-    vectors: np.ndarray  # float32 (labels, dim); shared with the caller, often memory-mapped
-    k: int  # `recall` and `latency_ms` were measured at this k
+    Each query is answered on its own, so an answer never depends on the rest of its batch.
+
+    Attributes:
+        vectors: float32, shape (labels, dim). They are shared with the caller, and often memory-mapped.
+        k: The cut-off at which the search was tuned and measured.
+        codes: The compressed vectors that propose candidates, or None for exact search.
+        probes: How many inverted lists of the codes a query scans.
+        candidates: How many proposed labels a query scores exactly.
+        recall: The share of the exact top k that the search found on validation rows.
+        latency_ms: The median time of one query, when the index was built.
+        device: Where exact search runs.
+
+    Example:
+        >>> LabelIndex(np.eye(3, dtype=np.float32), k=2).search([[1, 3, 2]], 2)
+        (array([[3., 2.]], dtype=float32), array([[1, 2]]))
+    """
+
+    vectors: np.ndarray
+    k: int
     codes: "CodeIndex | None" = None
     probes: int = 0
     candidates: int = 0
     recall: float = 1.0
     latency_ms: float = 0.0
-    device: torch.device | str = "cpu"  # where exact search runs
+    device: torch.device | str = "cpu"
 
     @cached_property
     def _table(self) -> torch.Tensor:
         # DLPack shares a read-only memory map without the warning of `from_numpy`. Nothing writes to it.
         return torch.from_dlpack(self.vectors).to(self.device)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_table"}  # It would be a second copy.
+
     @property
     def description(self) -> str:
+        """How the search works, in a phrase for logs and reports."""
         if self.codes is None:
             return f"exact search over {len(self.vectors):,} labels"
         return (
@@ -84,9 +106,17 @@ class LabelIndex:
         )
 
     def search(self, hidden: Any, k: int, *, at_least: int = 0, exact: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """Scores and ids of each query's min(k, labels) best labels: best first, ties to the lowest id.
+        """Each query's k best labels.
 
-        `at_least` asks for more columns, from the candidates that a search for k has found anyway.
+        Args:
+            hidden: The queries, shape (rows, dim).
+            k: How many labels to find. Above the index's own k, the search works harder.
+            at_least: Return this many, if that is more, from the candidates that a search for k has found anyway.
+            exact: Score every label, even if there are codes.
+
+        Returns:
+            Scores and ids, each of shape (rows, min(max(k, at_least), labels)). The best comes first, and a tie goes
+            to the lowest id.
         """
         if k < 1:
             raise UserError(f"k must be 1 or more, got {k}")
@@ -97,28 +127,33 @@ class LabelIndex:
     ) -> tuple[np.ndarray, np.ndarray]:
         """`search`, for what `checked_queries` has returned."""
         width = min(max(k, at_least), len(self.vectors))
-        count = max(self.candidates * max(k, self.k) // self.k, width)
+        # The effort was tuned for `self.k`. A larger k gets candidates in proportion, and probes by the square root.
+        num_candidates = max(self.candidates * max(k, self.k) // self.k, width)
         probes = math.ceil(self.probes * math.sqrt(k / self.k)) if k > self.k else None
-        codes_save_work = count <= max(len(self.vectors) // 4, self.candidates)
+        codes_save_work = num_candidates <= max(len(self.vectors) // 4, self.candidates)
         codes = self.codes if codes_save_work and not exact else None
         scores, ids = np.empty((len(queries), width), np.float32), np.empty((len(queries), width), np.int64)
-        unanswered = []
+        exact_rows = []
         for row, query in enumerate(queries):
             if codes is not None:
                 # A zero query ties all labels, and the codes would pick among them at random.
-                proposed = codes.propose(query, count, probes) if np.count_nonzero(query) else np.arange(width)
+                is_zero = not np.count_nonzero(query)
+                proposed = np.arange(width) if is_zero else codes.propose(query, num_candidates, probes)
                 if len(proposed) >= width:
                     scores[row], ids[row] = self.rank(query, proposed, width)
                     continue
-            unanswered.append(row)
-        if unanswered:
-            shortlists = self._shortlists(queries[unanswered], width + ROUNDING_MARGIN)
-            for row, shortlist in zip(unanswered, shortlists, strict=True):
+            exact_rows.append(row)
+        if exact_rows:
+            shortlists = self._shortlists(queries[exact_rows], width + ROUNDING_MARGIN)
+            for row, shortlist in zip(exact_rows, shortlists, strict=True):
                 scores[row], ids[row] = self.rank(queries[row], shortlist, width)
         return scores, ids
 
     def rank(self, query: np.ndarray, ids: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """The k best of the distinct labels `ids`. One dot product each, which rounds alike wherever it is taken."""
+        """The scores and ids of the k best among the distinct labels `ids`, for one query of shape (dim,).
+
+        Each score is a dot product of its own. Unlike a matrix product, that rounds alike in any batch.
+        """
         scores = np.empty(len(ids), np.float32)
         for start in range(0, len(ids), MAX_GATHERED_LABELS):
             part = slice(start, start + MAX_GATHERED_LABELS)
@@ -139,6 +174,7 @@ class LabelIndex:
         return scores.cpu().numpy(), ids.cpu().numpy()
 
     def _shortlists(self, queries: np.ndarray, count: int) -> Iterable[np.ndarray]:
+        """The ids of each query's `count` best labels, by exact search."""
         is_small = len(queries) == 1 or len(queries) * len(self.vectors) <= MAX_UNSTREAMED_SCORES
         if is_small and str(self.device) == "cpu":
             return [_best_ids(scores, count) for scores in queries @ self.vectors.T]
@@ -155,6 +191,7 @@ class LabelIndex:
     def load(
         cls, folder: Path, options: dict[str, Any], vectors: np.ndarray, device: torch.device | str = "cpu"
     ) -> Self:
+        """The index that `save` wrote into `folder`, over these `vectors`."""
         if options["kind"] == "exact":
             return cls(vectors, options["k"], device=device)
         from topk_train.inference.faiss_index import CodeIndex
@@ -180,6 +217,7 @@ def _median_latency_ms(index: LabelIndex, queries: np.ndarray) -> float:
 def _tuned_index(
     vectors: np.ndarray, queries: np.ndarray, examples: np.ndarray | None, k: int, recall_target: float
 ) -> LabelIndex:
+    """An index with codes, at the least effort that reaches the target, or else at the greatest."""
     from topk_train.inference.faiss_index import CodeIndex
 
     shuffled = queries[np.random.default_rng(0).permutation(len(queries))]
@@ -204,11 +242,16 @@ def build_index(
     kind: str = "auto",
     examples: np.ndarray | None = None,
 ) -> LabelIndex:
-    """An index whose top k holds `recall_target` of the exact top k on `queries`, the encoder's validation outputs.
+    """Build an index over the label vectors, and tune it to reach a recall.
 
-    `auto` is exact search for few labels, and whenever the codes cannot reach the target. C-ordered float32 vectors
-    are never copied. The codes are fitted to the directions of `examples`, other outputs of the encoder. Without them
-    the queries serve, which flatters the measured recall.
+    Args:
+        label_vectors: Shape (labels, dim). They are not copied if they are C-ordered float32.
+        queries: The encoder's outputs for validation rows, shape (rows, dim).
+        k: The cut-off to tune for.
+        recall_target: The share of the exact top k of `queries` that the search must find.
+        kind: `exact`, `ivfpq` or `auto`, which is exact for few labels and whenever the codes miss the target.
+        examples: Other outputs of the encoder, to whose directions the codes are fitted. Without them the queries
+            serve, which flatters the measured recall.
     """
     if kind not in KINDS:
         raise UserError(f"the index kind must be one of {', '.join(KINDS)}, got {kind!r}")
@@ -219,8 +262,10 @@ def build_index(
     index = LabelIndex(vectors, k)
     fewest_labels = max(MIN_LABELS_FOR_AUTO if kind == "auto" else MIN_LABELS_FOR_CODES, 4 * k, 4 * vectors.shape[1])
     if kind != "exact" and (len(vectors) < fewest_labels or len(queries) == 0):
-        reason = f"{len(vectors):,} labels are too few for" if len(queries) else "there are no validation rows to tune"
-        log.info("Search will be exact: %s a compressed index.", reason)
+        if len(queries):
+            log.info("Search will be exact: %s labels are too few for a compressed index.", f"{len(vectors):,}")
+        else:
+            log.info("Search will be exact: there are no validation rows to tune a compressed index.")
     elif kind != "exact":
         tuned = _tuned_index(vectors, queries, examples, k, recall_target)
         if tuned.recall >= recall_target or kind != "auto":

@@ -22,11 +22,14 @@ COST_PER_CANDIDATE, COST_PER_CANDIDATE_DIM, COST_PER_PROBE = 5000, 40, 4000
 
 @dataclass(frozen=True)
 class Effort:
+    """The work of one search: the inverted lists that it scans, and the candidates that it scores exactly."""
+
     probes: int
     candidates: int
 
 
 def _candidate_counts(k: int, labels: int) -> list[int]:
+    """The numbers of candidates to try, in a rising geometric series."""
     most = min(labels, max(1024, 16 * k))
     counts = [min(most, max(MIN_CANDIDATES, 2 * k))]
     while counts[-1] < most:
@@ -44,32 +47,39 @@ def _places(codes: "CodeIndex", queries: np.ndarray, wanted: np.ndarray, count: 
 
 
 def _surely_reaches(found: np.ndarray, target: float) -> bool:
+    """Whether the recall in the boolean (queries, k) array `found` exceeds the target by more than chance explains."""
     recalls = found.mean(axis=1)
-    return bool(recalls.mean() - CONFIDENCE * recalls.std() / len(recalls) ** 0.5 >= target)
+    margin = CONFIDENCE * recalls.std() / len(recalls) ** 0.5
+    return bool(recalls.mean() - margin >= target)
 
 
 def tune(codes: "CodeIndex", labels: int, queries: np.ndarray, wanted: np.ndarray, target: float) -> Effort:
-    """The cheapest effort whose candidates hold `target` of the (queries, k) `wanted` ids, or else the greatest.
+    """The cheapest effort that reaches a recall, or the greatest effort if none does.
 
-    A wanted id of -1 counts as found.
+    Args:
+        codes: The index to tune. Its number of probes is changed.
+        labels: The number of labels.
+        queries: Shape (rows, dim).
+        wanted: The ids that each query should find, shape (rows, k). An id of -1 counts as found.
+        target: The share of `wanted` that the candidates must hold.
     """
     counts = _candidate_counts(wanted.shape[1], labels)
-    probes_needed, labels_met = codes.probing(queries, wanted)
+    probes_needed, labels_scanned = codes.probing(queries, wanted)
     probes_needed[wanted < 0] = 1
 
     def cost(effort: Effort) -> float:
-        scanning = effort.probes * COST_PER_PROBE + labels_met[effort.probes - 1] * codes.code_bytes
+        scanning = effort.probes * COST_PER_PROBE + labels_scanned[effort.probes - 1] * codes.code_bytes
         return scanning + effort.candidates * (COST_PER_CANDIDATE + COST_PER_CANDIDATE_DIM * queries.shape[1])
 
     best = Effort(codes.lists, counts[-1])
     coverages = 1 - (1 - target) * np.array(MISSES_LEFT_TO_PROBING)
     fewest_probes = max(1, codes.lists // 256)  # Nearly free, and a hedge when there are few queries to tune on.
-    for probes in np.unique(np.quantile(probes_needed, coverages, method="higher").clip(fewest_probes)).tolist():
+    probes_to_try = np.unique(np.quantile(probes_needed, coverages, method="higher").clip(fewest_probes))
+    for probes in probes_to_try.tolist():
         affordable = [count for count in counts if cost(Effort(probes, count)) < cost(best)]
         if affordable and _surely_reaches(probes_needed <= probes, target):
             codes.set_probes(probes)
             places = _places(codes, queries, wanted, affordable[-1])
-            best = next(
-                (Effort(probes, count) for count in affordable if _surely_reaches(places < count, target)), best
-            )
+            sufficient = (Effort(probes, count) for count in affordable if _surely_reaches(places < count, target))
+            best = next(sufficient, best)
     return best

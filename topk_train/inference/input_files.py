@@ -21,7 +21,16 @@ IMAGES_PER_CHUNK = 64
 
 @dataclass(frozen=True)
 class EncodedRows:
-    first_row: int  # counted from 0, over all the files
+    """Consecutive rows of the input, encoded.
+
+    Attributes:
+        first_row: The number of the first of them, counted from 0 over all the files.
+        hidden: The encoder's outputs, shape (rows, dim).
+        labels: Each row's label names, which may be none.
+        ids: Each row's own id, or None if the input has no ids.
+    """
+
+    first_row: int
     hidden: np.ndarray
     labels: LabelRows
     ids: list[Any] | None

@@ -14,6 +14,7 @@ LARGEST_FILE_ALWAYS_CHECKED = 2**29  # Reading all of a larger table would undo 
 
 
 def damaged(folder: Path, cause: str) -> UserError:
+    """The error to raise for a model whose files are missing, changed or inconsistent."""
     return UserError(
         f"the model in {folder} is damaged: {cause}. Copy the whole folder again from the run that made it"
     )
@@ -28,7 +29,7 @@ def _checksum(path: Path) -> int:
 
 
 def write_manifest(folder: Path, settings: dict[str, Any]) -> None:
-    """Call this last: it lists the files that are in `folder`."""
+    """Write `model.json` with these settings. Call this last, because it lists the files that are in `folder`."""
     files = {
         path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "crc32": _checksum(path)}
         for path in sorted(folder.rglob("*"))

@@ -1,9 +1,9 @@
-"""Raw inputs in, named labels out: the one path behind the library, `predict` and the server."""
+"""`Predictor`: raw inputs in, named labels out. The library, the `predict` command and the server all use it."""
 
 import logging
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,10 @@ import numpy as np
 import torch
 
 from topk_train.errors import UserError
+from topk_train.inference.cutoffs import other_cutoff_note
 from topk_train.inference.index import checked_queries
+from topk_train.inference.label_names import LabelLookup
+from topk_train.inference.query import LabelList, Query, listed_label_ids
 from topk_train.inference.saved_model import SavedModel, load_model
 from topk_train.inference.single_row import single_row_inputs
 from topk_train.models.inputs import to_inputs
@@ -21,85 +24,106 @@ log = logging.getLogger(__name__)
 
 ROWS_PER_PASS = 256
 L4_LINK_MARGIN = 0.5
-LOSSES_FOR_EVERY_K = ("cross_entropy", "bce")
+NON_TEXT_INPUT_KINDS = ("sparse", "dense", "image", "columns", "tensor")
 
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
-    labels: list[str]  # best first
-    scores: list[float]  # comparable within one row only
-    probabilities: list[float] | None = None  # that each label is a true one
+    """The answer for one row.
+
+    Attributes:
+        labels: The labels' names, best first.
+        scores: Their scores, which are comparable within one row only.
+        probabilities: For each label, the calibrated probability that it is a true one; None unless asked for.
+    """
+
+    labels: list[str]
+    scores: list[float]
+    probabilities: list[float] | None = None
 
     def to_json(self) -> dict[str, Any]:
+        """The fields that are set, as JSON values."""
         fields: dict[str, Any] = {"labels": self.labels, "scores": self.scores}
         return fields if self.probabilities is None else {**fields, "probabilities": self.probabilities}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Query:
-    """The options of `Predictor.predict`, checked, with names turned into ids. `Predictor.query` makes one."""
-
-    k: int
-    excluded: np.ndarray | None
-    allowed: np.ndarray | None
-    probabilities: bool
-    threshold: float | None
-    variable_size: bool
-    exact: bool
-
-
 class Predictor:
-    """A saved model, ready to answer."""
+    """A trained model that answers with its best labels.
+
+    Threads may share one. A pickle or a deep copy holds the whole model, and does not need its folder.
+
+    Args:
+        model: The model in memory. To open a folder, use `Predictor.load`.
+
+    Example:
+        >>> predictor = Predictor.load("RUN/model")  # doctest: +SKIP
+        >>> predictor.predict(["How long should green tea steep?"], k=2)[0].labels  # doctest: +SKIP
+        ['tea', 'timing']
+    """
 
     def __init__(self, model: SavedModel) -> None:
         self.model = model
-        self._noted_other_k = model.loss.get("name") in LOSSES_FOR_EVERY_K
+        self._labels = LabelLookup(model.label_names, self.num_labels)
+        self._has_noted_other_k = False
 
     @classmethod
     def load(cls, model_dir: Path | str, device: torch.device | str = "cpu", *, verify: bool = False) -> Self:
-        """The encoder and exact search run on `device`, and FAISS on the CPU. `verify` checksums even huge files."""
+        """Open a saved model.
+
+        Args:
+            model_dir: The `model` folder of a training run, or a folder that `save` wrote.
+            device: Where the encoder and exact search run. FAISS always runs on the CPU.
+            verify: Also compare the checksums of files over 512 MiB.
+        """
         return cls(load_model(model_dir, device, verify=verify))
 
     def save(self, model_dir: Path | str) -> None:
         """Write the folder that `load` and the `serve` command read. Only a saved model is ever replaced."""
         self.model.save(model_dir)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model,)  # The table of names is large, and is quickly built again.
+
     @property
     def num_labels(self) -> int:
+        """How many labels the model knows."""
         return len(self.model.label_counts)
 
     @property
     def input_kind(self) -> str:
-        """What one input is: text, sparse, dense or image."""
+        """What one input is: text, sparse, dense, image, columns (a record) or tensor."""
         family = self.model.featurizer.kind.partition("_")[0]
-        return family if family in ("sparse", "dense", "image") else "text"
+        return family if family in NON_TEXT_INPUT_KINDS else "text"
 
     def predict(
         self,
         inputs: Any,
         k: int | None = None,
         *,
-        exclude: Iterable[str] | None = None,
-        only: Iterable[str] | None = None,
+        exclude: LabelList | None = None,
+        only: LabelList | None = None,
         ignore_unknown: bool = False,
         probabilities: bool = False,
         threshold: float | None = None,
         variable_size: bool = False,
         exact: bool = False,
     ) -> list[Prediction]:
-        """The best labels for each of `inputs`, in order.
+        """The best labels for each row of `inputs`.
 
         Args:
-            inputs: A list with one raw input per row: a text, `{feature id: value}`, a list of numbers or an image,
-                as in training. Dense rows may also be one 2-D array.
+            inputs: Rows of the kind that the model was trained on: a DataFrame, a Series, a scipy matrix, an array,
+                or a list of texts, records, `{feature id: value}` dicts, lists of numbers or images.
             k: The most labels to return for a row. By default, the k that the model was trained for.
-            exclude: Labels never to return. The next best take their places.
-            only: Rank just these labels, exactly.
+            exclude: Labels never to return; the next best take their places. One list for all rows, or one for each.
+            only: Rank just these labels, exactly. One list for all rows, or one for each.
             ignore_unknown: Pass over names in `exclude` and `only` that the model lacks, instead of refusing them.
             probabilities: Also give each label's calibrated probability of being true.
             threshold: Drop labels whose probability is under this. Implies `probabilities`.
             variable_size: Keep only the labels that lead the (k + 1)-th score by over ½. For models trained with L4.
             exact: Score every label, instead of using the index.
+
+        Returns:
+            One `Prediction` for each row, in order.
         """
         query = self.query(
             k,
@@ -114,7 +138,14 @@ class Predictor:
         return self.answer(self.encode(inputs), query)
 
     def encode(self, inputs: Any) -> np.ndarray:
-        """The (rows, dim) vectors whose inner products with the label vectors are the scores."""
+        """The vectors whose inner products with the label vectors are the scores.
+
+        Args:
+            inputs: As for `predict`.
+
+        Returns:
+            A float32 array of shape (rows, dim).
+        """
         if isinstance(inputs, (str, bytes, dict)) or not hasattr(inputs, "__len__"):
             raise UserError(f"inputs must be a list with one input per row, got {type(inputs).__name__}; try [input]")
         model = self.model
@@ -136,8 +167,8 @@ class Predictor:
         self,
         k: int | None = None,
         *,
-        exclude: Iterable[str] | None = None,
-        only: Iterable[str] | None = None,
+        exclude: LabelList | None = None,
+        only: LabelList | None = None,
         ignore_unknown: bool = False,
         probabilities: bool = False,
         threshold: float | None = None,
@@ -149,96 +180,101 @@ class Predictor:
         if threshold is not None and not (isinstance(threshold, Real) and 0 <= threshold <= 1):
             raise UserError(f"threshold is a probability, so it must lie between 0 and 1, got {threshold!r}")
         probabilities = probabilities or threshold is not None
-        if probabilities and (model.calibration is None or model.calibration.rows == 0):
+        if probabilities and not model.is_calibrated:
             raise UserError("this model has no probabilities, because it was trained without validation rows")
         if variable_size and (model.loss.get("name") != "l4" or k != model.k):
             raise UserError(
                 "variable_size needs a model trained with loss=l4, asked at its training k; this one has "
                 f"loss={model.loss.get('name')} and k={model.k}, and was asked for k={k}. Try a threshold instead"
             )
-        excluded = None if exclude is None else self._known_ids("exclude", exclude, ignore_unknown)
-        allowed = None if only is None else self._known_ids("only", only, ignore_unknown)
-        if allowed is not None and excluded is not None:
-            allowed, excluded = np.setdiff1d(allowed, excluded, assume_unique=True), None
+        excluded = None if exclude is None else listed_label_ids("exclude", exclude, self.id_of, ignore_unknown)
+        allowed = None if only is None else listed_label_ids("only", only, self.id_of, ignore_unknown)
+        if isinstance(allowed, np.ndarray) and isinstance(excluded, np.ndarray):
+            allowed, excluded = np.setdiff1d(allowed, excluded, assume_unique=True), None  # Once, for all rows.
         return Query(k, excluded, allowed, probabilities, threshold, variable_size, exact)
 
     def checked_k(self, k: int | None) -> int:
-        """`k`, or the training k for None. Logs a note the first time that they differ."""
-        trained_k = self.model.k
+        """`k`, or the training k for None. Logs a note, once, if the loss did not aim at that cut-off."""
+        model = self.model
         if k is None:
-            return trained_k
+            return model.k
         if isinstance(k, bool) or not isinstance(k, (int, Integral)) or k < 1:
             raise UserError(f"k must be a whole number, 1 or more, got {k!r}")
-        if k != trained_k and not self._noted_other_k:
-            self._noted_other_k = True
-            log.info(
-                "Note: the loss aimed at the best %d labels as a set. A top %d works, but is not what it promises; "
-                "for that, train with k=%d, or with loss=lk_ranked for several cut-offs.",
-                *(trained_k, k, k),
-            )
+        may_need_note = k != model.k and k < self.num_labels and not self._has_noted_other_k
+        if may_need_note and (note := other_cutoff_note(model.loss, model.k, k)):
+            self._has_noted_other_k = True
+            log.info("%s", note)
         return int(k)
 
     def answer(self, hidden: np.ndarray, query: Query) -> list[Prediction]:
-        """Predictions for rows that `encode` has returned."""
-        index, calibration, k = self.model.index, self.model.calibration, query.k
-        # Probabilities and L4's link compare a score with the best over all labels, whatever the query leaves out.
-        depth = max(calibration.depth if calibration and query.probabilities else 0, query.variable_size * (k + 1))
-        wanted = 1 if query.allowed is not None else k if query.excluded is None else k + len(query.excluded)
-        needs_search = depth > 0 or query.allowed is None
+        """One prediction for each row.
 
-        predictions = []
-        for start in range(0, len(hidden), ROWS_PER_PASS):
-            rows = hidden[start : start + ROWS_PER_PASS]
-            if needs_search:
-                top_scores, top_ids = index.search_checked(rows, wanted, at_least=depth, exact=query.exact)
-            for row in range(len(rows)):
-                if query.allowed is not None:
-                    scores, ids = index.rank(rows[row], query.allowed, k)
-                elif query.excluded is not None:
-                    kept = np.flatnonzero(~np.isin(top_ids[row], query.excluded))[:k]
-                    scores, ids = top_scores[row, kept], top_ids[row, kept]
+        Args:
+            hidden: What `encode` returned, shape (rows, dim).
+            query: What `query` returned. If it holds a list of labels for each row, they belong to these rows.
+        """
+        query.check_rows(len(hidden))
+        index, calibration = self.model.index, self.model.calibration
+        # Probabilities and L4's link compare a score with the best over all labels, whatever the query leaves out.
+        reference_depth = calibration.depth if calibration and query.probabilities else 0
+        if query.variable_size:
+            reference_depth = max(reference_depth, query.k + 1)
+
+        predictions: list[Any] = [None] * len(hidden)
+        for width, rows in _search_passes(query, len(hidden)):
+            if query.allowed is None or reference_depth:
+                queries = hidden if len(rows) == len(hidden) else hidden[rows]
+                top_scores, top_ids = index.search_checked(queries, width, at_least=reference_depth, exact=query.exact)
+            for place, row in enumerate(rows):
+                excluded, allowed = query.excluded_in(row), query.allowed_in(row)
+                if allowed is not None:
+                    candidates = allowed if excluded is None else np.setdiff1d(allowed, excluded, assume_unique=True)
+                    scores, ids = index.rank(hidden[row], candidates, query.k)
+                elif excluded is not None:
+                    kept = np.flatnonzero(~np.isin(top_ids[place], excluded))[: query.k]
+                    scores, ids = top_scores[place, kept], top_ids[place, kept]
                 else:
-                    scores, ids = top_scores[row, :k], top_ids[row, :k]
-                if depth or query.probabilities:
-                    predictions.append(self._confident(scores, ids, top_scores[row], query))
+                    scores, ids = top_scores[place, : query.k], top_ids[place, : query.k]
+                if reference_depth:
+                    predictions[row] = self._confident_prediction(scores, ids, top_scores[place], query)
                 else:
-                    predictions.append(Prediction(self.names_of(ids), scores.tolist()))
+                    predictions[row] = Prediction(self.names_of(ids), scores.tolist())
         return predictions
 
-    def _confident(self, scores: np.ndarray, ids: np.ndarray, top_scores: np.ndarray, query: Query) -> Prediction:
+    def _confident_prediction(
+        self, scores: np.ndarray, ids: np.ndarray, top_scores: np.ndarray, query: Query
+    ) -> Prediction:
+        """A row's prediction with its probabilities, less the labels that fail the threshold or L4's link."""
         kept = np.ones(len(ids), bool)
         if query.variable_size:
             kept &= scores > top_scores[min(query.k, len(top_scores) - 1)] + L4_LINK_MARGIN
-        chances = None
-        if query.probabilities and self.model.calibration is not None:
-            chances = self.model.calibration.probabilities(scores, top_scores)
-            kept &= chances >= (query.threshold or 0)
-        return Prediction(
-            self.names_of(ids[kept]), scores[kept].tolist(), None if chances is None else chances[kept].tolist()
-        )
+        if not query.probabilities or self.model.calibration is None:
+            return Prediction(self.names_of(ids[kept]), scores[kept].tolist())
+        probabilities = self.model.calibration.probabilities(scores, top_scores)
+        kept &= probabilities >= (query.threshold or 0)
+        return Prediction(self.names_of(ids[kept]), scores[kept].tolist(), probabilities[kept].tolist())
 
     def names_of(self, ids: np.ndarray) -> list[str]:
+        """The names of the labels in these rows of the model's table."""
         names = self.model.label_names
         return list(map(str if names is None else names.__getitem__, ids.tolist()))
 
     def id_of(self, name: str) -> int | None:
-        """The label's row in the model's table, or None if the model lacks it."""
-        if self.model.label_names is not None:
-            return self._ids_by_name.get(name)
-        is_number = name.isascii() and name.isdigit() and len(name) < 19 and str(int(name)) == name
-        return int(name) if is_number and int(name) < self.num_labels else None
+        """The label's row in the model's table, or None. Surrounding space and Unicode composition do not count."""
+        return self._labels.id_of(name)
 
-    @cached_property
-    def _ids_by_name(self) -> dict[str, int]:
-        return {name: label for label, name in enumerate(self.model.label_names or ())}
 
-    def _known_ids(self, option: str, names: Iterable[str], ignore_unknown: bool) -> np.ndarray:
-        if isinstance(names, str | bytes) or not isinstance(names, Iterable):
-            raise UserError(f"{option} must be a list of labels, got {names!r:.80}")
-        ids = []
-        for name in names:
-            if (label := self.id_of(str(name))) is not None:
-                ids.append(label)
-            elif not ignore_unknown:
-                raise UserError(f"{option}: the model has no label {name!r:.80}; mend the name, or set ignore_unknown")
-        return np.unique(np.array(ids, np.int64))
+def _search_passes(query: Query, num_rows: int) -> Iterator[tuple[int, list[int]]]:
+    """Groups of rows to search together, each with the number of labels to find.
+
+    The index works harder for a wider search. Rows are therefore grouped by their own width, so that an answer never
+    depends on what other rows exclude.
+    """
+    rows_by_width = defaultdict(list)
+    for row in range(num_rows):
+        excluded = query.excluded_in(row)
+        width = query.k if excluded is None else query.k + len(excluded)
+        rows_by_width[width if query.allowed is None else 1].append(row)  # Allowed labels are scored with no search.
+    for width, rows in rows_by_width.items():
+        for start in range(0, len(rows), ROWS_PER_PASS):
+            yield width, rows[start : start + ROWS_PER_PASS]

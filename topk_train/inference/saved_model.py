@@ -28,12 +28,28 @@ FEATURIZER_FOLDER = "featurizer"
 
 @dataclass(frozen=True)
 class SavedModel:
-    """The maps are copy-on-write: training the tensors further never changes the files."""
+    """A trained model in memory, fresh from training or opened by `load_model`.
 
-    encoder: Encoder  # in evaluation mode, on `device`
+    An opened model's tensors are copy-on-write maps of its files: training them further never changes the files.
+
+    Attributes:
+        encoder: Maps features to vectors of size dim. It is in evaluation mode, on `device`.
+        featurizer: Turns raw inputs into those features.
+        label_vectors: float32, shape (labels, dim), always on the CPU.
+        label_names: The name of each label, or None if a label's name is its id.
+        label_counts: The number of training rows of each label, shape (labels,).
+        train_rows: The number of training rows.
+        k: The cut-off that the model was trained for.
+        loss: The loss's `name` and its options, as JSON values.
+        index: Finds the best labels for a vector.
+        calibration: Turns scores into probabilities, if validation rows were there to fit it.
+        device: Where the encoder and exact search run.
+    """
+
+    encoder: Encoder
     featurizer: Featurizer
-    label_vectors: Tensor  # float32 (labels, dim), always on the CPU
-    label_names: Sequence[str] | None  # None: a label's name is its id
+    label_vectors: Tensor
+    label_names: Sequence[str] | None
     label_counts: np.ndarray
     train_rows: int
     k: int
@@ -41,6 +57,21 @@ class SavedModel:
     index: LabelIndex
     calibration: Calibration | None
     device: torch.device
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the model can give probabilities."""
+        return self.calibration is not None and self.calibration.rows > 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The index shares the table's memory. Pickle would write the tensor and the array, and so double the table.
+        is_shared = self.label_vectors.data_ptr() == self.index.vectors.ctypes.data
+        return {**vars(self), "label_vectors": None if is_shared else self.label_vectors}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if state["label_vectors"] is None:
+            vars(self)["label_vectors"] = torch.from_dlpack(self.index.vectors)
 
     def save(self, folder: Path | str) -> None:
         """Write the folder that `load_model` reads, in place of any model there, even the one that this maps."""
@@ -60,6 +91,7 @@ class SavedModel:
 
 
 def resolve_device(device: torch.device | str) -> torch.device:
+    """The device with this name; `auto` is a GPU if there is one. Raises `UserError` if it cannot be used."""
     if device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -94,7 +126,10 @@ def save_model(
     index: LabelIndex,
     calibration: Calibration | None,
 ) -> None:
-    """Write the model, replacing any in `folder`. `loss` holds the loss's `name` and its options, as JSON values."""
+    """Write a model into `folder`, atomically. The other arguments are the attributes of `SavedModel`.
+
+    A saved model in `folder` is replaced. Anything else there raises `UserError`, and is left as it is.
+    """
     folder = Path(folder).expanduser()
     check_replaceable(folder, is_saved_model, "save the model in another folder")
     labels = {
@@ -135,6 +170,8 @@ def _assemble(folder: Path, manifest: dict[str, Any], device: torch.device) -> S
     names = LabelNames(folder / NAMES_FILE, labels["name_offsets"].numpy()) if "name_offsets" in labels else None
     if vectors.shape != (len(counts), encoder.dim) or (names is not None and len(names) != len(counts)):
         raise damaged(folder, "its label vectors, label names and encoder differ in size")
+    if int(manifest["k"]) < 1:
+        raise damaged(folder, f"{MANIFEST_FILE} gives k={manifest['k']}, which must be 1 or more")
     fitted = manifest["calibration"]
     return SavedModel(
         encoder=encoder,

@@ -91,7 +91,7 @@ class Service:
             labels=self.predictor.num_labels,
             k=model.k,
             loss=str(model.loss.get("name")),
-            calibrated=model.calibration is not None and model.calibration.rows > 0,
+            calibrated=model.is_calibrated,
             index=model.index.description,
             index_recall=model.index.recall,
             limits=self.limits,
@@ -153,12 +153,19 @@ def _page() -> tuple[str, dict[str, str]]:
         "frame-ancestors 'none'",
     ]
     for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        policy.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'")
+        digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
+        policy.append(f"{tag}-src 'sha256-{digest}'")
     return html, {"Content-Security-Policy": "; ".join(policy)}
 
 
 def create_app(predictor: Predictor, limits: Limits | None = None, api_key: str | None = None) -> FastAPI:
-    """An ASGI app. With `api_key`, `/v1/…` and `/metrics` ask for it as a bearer token."""
+    """An ASGI app that serves the model, for uvicorn or for mounting in another app.
+
+    Args:
+        predictor: The model.
+        limits: The most that clients may ask. By default, `Limits()`.
+        api_key: If given, `/v1/…` and `/metrics` ask for it as a bearer token.
+    """
     service = Service(predictor, limits or Limits(), api_key)
     html, page_headers = _page()
 
@@ -171,7 +178,7 @@ def create_app(predictor: Predictor, limits: Limits | None = None, api_key: str 
         return HTMLResponse(html, headers=page_headers)
 
     app = FastAPI(title="topk_train", version=__version__, lifespan=lifespan, redoc_url=None)
-    guarded: dict[str, Any] = {"security": [{"bearer": []}]} if api_key else {}
+    key_requirement: dict[str, Any] = {"security": [{"bearer": []}]} if api_key else {}
     # The handler reads the body itself, to limit its size, so FastAPI has to be told the schema.
     body = {"required": True, "content": {"application/json": {"schema": service.request_model.model_json_schema()}}}
     app.add_api_route(
@@ -180,11 +187,11 @@ def create_app(predictor: Predictor, limits: Limits | None = None, api_key: str 
         methods=["POST"],
         response_model=PredictResponse,
         responses={status: {"model": ErrorResponse, "description": text} for status, text in REFUSALS.items()},
-        openapi_extra={"requestBody": body, **guarded},
+        openapi_extra={"requestBody": body, **key_requirement},
     )
-    app.add_api_route("/v1/model", service.describe, openapi_extra=guarded)
+    app.add_api_route("/v1/model", service.describe, openapi_extra=key_requirement)
     app.add_api_route("/healthz", service.health)
-    app.add_api_route("/metrics", service.metrics, response_class=Response, openapi_extra=guarded)
+    app.add_api_route("/metrics", service.metrics, response_class=Response, openapi_extra=key_requirement)
     app.add_api_route("/", page, include_in_schema=False)
     if api_key:
         app.openapi()["components"]["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}

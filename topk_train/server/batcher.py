@@ -14,13 +14,23 @@ from topk_train.inference.predictor import Prediction, Predictor
 
 @dataclass(frozen=True)
 class Job:
+    """A waiting request: its rows, its options for `Predictor.query`, and the future that gets its answer."""
+
     inputs: list[Any]
-    options: dict[str, Any]  # for `Predictor.query`
+    options: dict[str, Any]
     result: "asyncio.Future[list[Prediction]]"
 
 
 class Batcher:
-    """A batch is whatever arrived while the one before was running, so a lone request never waits for company."""
+    """Encodes the rows of concurrent requests together.
+
+    A batch is whatever arrived while the one before was running, so a lone request never waits for others.
+
+    Args:
+        predictor: The model.
+        max_rows: The most rows in one batch.
+        on_batch: Called with each batch's number of rows.
+    """
 
     def __init__(self, predictor: Predictor, max_rows: int, on_batch: Callable[[int], None]) -> None:
         self._predictor, self._max_rows, self._on_batch = predictor, max_rows, on_batch
@@ -37,9 +47,11 @@ class Batcher:
         return await job.result
 
     def close(self) -> None:
+        """Wait for the running batch, and end the worker thread."""
         self._worker.shutdown()
 
     async def _drain(self) -> None:
+        """Run batches until no request waits."""
         while self._waiting:
             jobs = [self._waiting.popleft()]
             rows = len(jobs[0].inputs)
@@ -57,6 +69,7 @@ class Batcher:
                     job.result.set_result(outcome)
 
     def _run(self, jobs: list[Job]) -> list[list[Prediction] | Exception]:
+        """Each job's predictions, or the error that it alone caused."""
         try:
             hidden = self._predictor.encode([raw for job in jobs for raw in job.inputs])
         except Exception as error:

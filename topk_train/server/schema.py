@@ -1,21 +1,32 @@
 """The server's limits, and the bodies of its requests and responses."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from topk_train.errors import UserError
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The most that clients may ask of the server.
+
+    Attributes:
+        max_body_bytes: The size of a request's body.
+        max_inputs: The rows in one request, and in one batch.
+        max_k: The labels to return for a row.
+        max_listed_labels: The labels in a request's `exclude`, over all its rows; and likewise in `only`.
+        max_pending: The requests that are being read, queued or answered.
+        timeout_seconds: The time for a body to arrive, and for running requests to finish at shutdown.
+    """
+
     max_body_bytes: int = 4 * 2**20
-    max_inputs: int = 256  # in one request, and in one batch
+    max_inputs: int = 256
     max_k: int = 100
-    max_listed_labels: int = 10_000  # in `exclude`, and in `only`
-    max_pending: int = 256  # requests being read, queued or answered
-    timeout_seconds: float = 30  # for a body to arrive, and for running requests to finish at shutdown
+    max_listed_labels: int = 10_000
+    max_pending: int = 256
+    timeout_seconds: float = 30
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -24,10 +35,18 @@ class Limits:
 
 
 def request_model(limits: Limits) -> type[BaseModel]:
-    """Every field but `inputs` is an option of `Predictor.predict`."""
+    """The schema of a request within these limits. Every field but `inputs` is an option of `Predictor.predict`."""
+
+    def check_total(items: list[Any]) -> list[Any]:
+        if sum(len(item) if isinstance(item, list) else 1 for item in items) > limits.max_listed_labels:
+            raise ValueError(f"the rows' lists may hold at most {limits.max_listed_labels} labels in all")
+        return items
 
     def labels(description: str) -> Any:
-        return list[str | int] | None, Field(None, max_length=limits.max_listed_labels, description=description)
+        items = Annotated[
+            list[str | int | list[str | int]], Field(max_length=limits.max_listed_labels), AfterValidator(check_total)
+        ]
+        return items | None, Field(None, description=f"{description} One list for all inputs, or one for each.")
 
     def switch(description: str) -> Any:
         return bool, Field(False, description=description)
@@ -48,26 +67,35 @@ def request_model(limits: Limits) -> type[BaseModel]:
 
 
 def explain(error: ValidationError) -> str:
-    """The first fault, without the client's data, which may be large."""
+    """A message about the request's first fault. It leaves out the client's data, which may be large."""
     fault = error.errors(include_url=False, include_input=False, include_context=False)[0]
-    return f"{'.'.join(map(str, fault['loc'][:2])) or 'body':.80}: {fault['msg']}"
+    field = ".".join(map(str, fault["loc"][:2])) or "body"
+    return f"{field:.80}: {fault['msg']}"
 
 
 class PredictionBody(BaseModel):
+    """The answer for one input."""
+
     labels: list[str] = Field(description="Best first.")
     scores: list[float] = Field(description="Comparable within one row only.")
     probabilities: list[float] | None = Field(None, description="Present when asked for, or with a threshold.")
 
 
 class PredictResponse(BaseModel):
+    """One prediction for each input, in order."""
+
     predictions: list[PredictionBody]
 
 
 class ErrorResponse(BaseModel):
+    """Why a request was refused."""
+
     detail: str
 
 
 class ModelInfo(BaseModel):
+    """What the model takes, how it was trained, and the server's limits."""
+
     input_kind: str = Field(description="text, sparse, dense or image")
     labels: int
     k: int
