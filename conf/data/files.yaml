@@ -19,6 +19,10 @@ encoding: null
 delimiter: null
 column_names: null  # for a table with no header, such as labels,text
 text_columns: null
+category_columns: null  # each value is a feature
+number_columns: null  # of any scale; values may be missing
+dense_columns: null  # numbers that form one dense vector, with no other input
+other_columns: auto  # infer: use them all, each by its values; ignore; auto: infer if there is no text
 label_column: null
 id_column: null
 label_separator: null  # none keeps a cell whole

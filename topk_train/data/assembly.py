@@ -1,8 +1,9 @@
 """Turns rows that have been read into a `Dataset`: splits them, numbers their labels and featurises them."""
 
 import hashlib
+import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,18 +12,23 @@ import numpy as np
 from tqdm import tqdm
 
 from topk_train.data.chunk import Chunk, LabelRows, RawInputs, SparseRows, kind_of
+from topk_train.data.column_rows import ColumnRows, describe_columns
 from topk_train.data.dataset import Dataset, Split
 from topk_train.data.features import Features
 from topk_train.data.featurizers.base import Featurizer
+from topk_train.data.featurizers.columns import ColumnsFeaturizer
 from topk_train.data.featurizers.dense import DenseFeaturizer
 from topk_train.data.featurizers.sparse import SparseFeaturizer
 from topk_train.data.featurizers.text import TextFeaturizer
 from topk_train.data.label_set import LabelSet
+from topk_train.data.reading.frames import Frame
 from topk_train.data.rows import join_rows
 from topk_train.data.splitting import SplitOptions, sample, split_rows
 from topk_train.data.texts import Texts
 from topk_train.errors import UserError
 from topk_train.ragged import Ragged
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,10 @@ class FeatureOptions:
         if self.idf not in (True, False, "auto"):
             raise UserError(f"idf must be auto, true or false; got {self.idf!r}")
 
+    def for_text(self) -> dict[str, Any]:
+        """The options of `TextFeaturizer.extend`."""
+        return {"word_pairs": self.word_pairs, "min_count": self.min_count, "max_features": self.max_features}
+
 
 @dataclass(frozen=True)
 class KnownLabels:
@@ -59,24 +69,49 @@ class KnownLabels:
     names: Sequence[str] = ()
     texts: dict[str, str] = field(default_factory=dict)
 
+    def check_texts(self, train: LabelRows, source: str, fix: str) -> None:
+        """Warn if `source`, where the texts came from, lacks some training labels, and refuse it if it lacks all."""
+        used = train.distinct()[0] if self.texts else []
+        lacking = [name for name in used if name not in self.texts]
+        if 0 < len(lacking) < len(used):
+            logger.warning(
+                "%s has no text for %d labels, such as %r; their names serve", source, len(lacking), lacking[0]
+            )
+        elif lacking:
+            raise UserError(f"{source} has a text for none of the training labels; {fix}")
 
-def _describe(inputs: RawInputs) -> str:
+
+def sort_options(options: dict[str, Any], *groups: type) -> list[Any]:
+    """One instance of each dataclass in `groups`, from the options that are its fields."""
+    names = [[field.name for field in fields(group)] for group in groups]
+    if unknown := set(options).difference(*names):
+        raise UserError(f"unknown data option {', '.join(sorted(unknown))}; see `--help` for the options")
+    return [
+        group(**{key: options[key] for key in own if key in options}) for group, own in zip(groups, names, strict=True)
+    ]
+
+
+def _describe(inputs: RawInputs | Frame) -> str:
     if isinstance(inputs, np.ndarray):
         return f"dense rows of {inputs.shape[1]} numbers"
+    if isinstance(inputs, ColumnRows):
+        return describe_columns(inputs.texts is not None, inputs.category_names, inputs.number_names)
+    if isinstance(inputs, Frame):
+        return "columns with no text among them"
     return "sparse features" if isinstance(inputs, SparseRows) else "text"
 
 
-def _join_inputs(parts: list[Any]) -> RawInputs:
+def _join_inputs(parts: list[Any]) -> Any:
     if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
     if not isinstance(parts[0], SparseRows):
-        return Texts.join(parts)
+        return type(parts[0]).join(parts)
     rows = [replace(part.rows, ids=part.rows.ids - part.index_base) if part.index_base else part.rows for part in parts]
     joined = join_rows(rows)
     return SparseRows(joined, 0, max(int(joined.ids.max(initial=0)) + 1, *(part.width for part in parts)))
 
 
-def gather(chunks: Iterable[tuple[Path, Chunk]], like: Chunk | None = None) -> Chunk:
+def gather(chunks: Iterable[tuple[Path | str, Chunk]], like: Chunk | None = None) -> Chunk:
     """All the rows as one compact chunk. Their inputs must be of one kind, and of `like`'s."""
     inputs, labels, keys = [], [], []
     expected = like and _describe(like.inputs)
@@ -86,7 +121,7 @@ def gather(chunks: Iterable[tuple[Path, Chunk]], like: Chunk | None = None) -> C
         expected = expected or _describe(chunk.inputs)
         if _describe(chunk.inputs) != expected:
             raise UserError(f"{path} holds {_describe(chunk.inputs)}, but the files before it hold {expected}")
-        inputs.append(Texts.of(chunk.inputs) if kind_of(chunk.inputs) == "text" else chunk.inputs)  # type: ignore[arg-type]
+        inputs.append(Texts.of(chunk.inputs) if isinstance(chunk.inputs, list) else chunk.inputs)
         labels.append(chunk.labels)
         keys.append(chunk.keys or ())
     progress.close()
@@ -100,7 +135,7 @@ def _select(rows: Chunk, keep: np.ndarray) -> Chunk:
     if isinstance(inputs, SparseRows):
         inputs = replace(inputs, rows=inputs.rows.take(places))
     else:
-        inputs = inputs.select(keep) if isinstance(inputs, Texts) else np.asarray(inputs)[places]
+        inputs = inputs.select(keep) if isinstance(inputs, Texts) else inputs[keep]  # type: ignore[call-overload]
     return Chunk(inputs, replace(rows.labels, rows=rows.labels.rows.take(places)))
 
 
@@ -108,7 +143,13 @@ def _earlier_featurizer(start: ModelStart | None, inputs: RawInputs) -> Any:
     if start is None:
         return None
     earlier, kind = start.featurizer, kind_of(inputs)
-    if kind == "text" and earlier.kind not in ("text", "sparse", "dense", "image"):
+    if isinstance(earlier, ColumnsFeaturizer):
+        if earlier.description != _describe(inputs):
+            raise UserError(
+                f"the model of init_from takes {earlier.description}, but the data holds {_describe(inputs)}"
+            )
+        return earlier
+    if kind == "text" and earlier.kind not in ("text", "sparse", "dense", "image", "tensor"):
         return None  # A pretrained encoder brings its own tokeniser, and reads `Split.texts`.
     has_other_width = isinstance(inputs, np.ndarray) and inputs.shape[1] != getattr(earlier, "width", None)
     if earlier.kind != kind or has_other_width:
@@ -122,18 +163,16 @@ def _fit(
 ) -> tuple[Any, Features, Features | None]:
     """The featuriser, and the features of the training rows and of the label texts."""
     featurizer: Any
+    if isinstance(inputs, ColumnRows):
+        return (earlier or ColumnsFeaturizer.for_columns(inputs)).extend(inputs, label_texts, **options.for_text())
     if isinstance(inputs, np.ndarray):
         featurizer = DenseFeaturizer(inputs.shape[1])
     elif isinstance(inputs, SparseRows):
         featurizer = earlier or SparseFeaturizer.for_values(inputs, normalize=options.normalize, idf=options.idf)
         featurizer = replace(featurizer.extend(inputs), index_base=index_base)
     else:
-        featurizer, features = (earlier or TextFeaturizer.empty()).extend(
-            [inputs] if label_texts is None else [inputs, label_texts],
-            word_pairs=options.word_pairs,
-            min_count=options.min_count,
-            max_features=options.max_features,
-        )
+        groups = [inputs] if label_texts is None else [inputs, label_texts]
+        featurizer, features = (earlier or TextFeaturizer.empty()).extend(groups, **options.for_text())
         return featurizer, features[0], None if label_texts is None else features[1]
     return featurizer, featurizer.transform(inputs), None
 
@@ -182,13 +221,12 @@ def assemble(
 
     def to_split(rows: Chunk) -> Split:
         features = train_features if rows is train else featurizer.transform(rows.inputs)
-        return Split(
-            features, label_set.encode(rows.labels), texts=rows.inputs if isinstance(rows.inputs, Texts) else None
-        )
+        texts = rows.inputs.texts if isinstance(rows.inputs, ColumnRows) else rows.inputs
+        return Split(features, label_set.encode(rows.labels), texts=texts if isinstance(texts, Texts) else None)
 
     splits = [to_split(rows) for rows in (train, val, test) if rows is not None]
     return Dataset(
-        kind=featurizer.kind,
+        kind="sparse" if featurizer.kind == "columns" else featurizer.kind,
         train=splits[0],
         val=splits[1],
         test=None if test is None else splits[2],

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from topk_train.data.column_rows import ColumnRows
 from topk_train.data.rows import join_rows, offsets_of, slice_rows
 from topk_train.ragged import Ragged
 
@@ -81,10 +82,13 @@ class LabelRows(Sequence[list[str]]):
         return isinstance(other, Sequence) and list(self) == list(other)
 
 
-RawInputs: TypeAlias = Sequence[str] | SparseRows | np.ndarray
+RawInputs: TypeAlias = Sequence[str] | SparseRows | np.ndarray | ColumnRows
 
 
 def kind_of(inputs: RawInputs) -> str:
+    """The kind of featuriser that takes these inputs: text, sparse, dense or columns."""
+    if isinstance(inputs, ColumnRows):
+        return "columns"
     return "sparse" if isinstance(inputs, SparseRows) else "dense" if isinstance(inputs, np.ndarray) else "text"
 
 

@@ -1,16 +1,18 @@
 """`data=files`: a dataset from the user's own files."""
 
 import logging
-from dataclasses import asdict, fields
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from topk_train.data.assembly import FeatureOptions, KnownLabels, ModelStart, assemble, gather
+from topk_train.data.assembly import FeatureOptions, KnownLabels, ModelStart, assemble, gather, sort_options
 from topk_train.data.cache import cached
 from topk_train.data.chunk import Chunk
 from topk_train.data.dataset import Dataset
+from topk_train.data.reading.frames import Frame
 from topk_train.data.reading.label_files import find_companion, made_distinct, read_label_names, read_label_texts
 from topk_train.data.reading.options import ReadOptions, Request
+from topk_train.data.reading.roles import infer_roles, read_columns
 from topk_train.data.reading.source import Paths, expand_paths
 from topk_train.data.reading.streams import Numbering, numbered_names, read_files
 from topk_train.data.splitting import SplitOptions
@@ -20,16 +22,6 @@ from topk_train.errors import UserError
 __all__ = ["ModelStart", "load_files"]
 
 logger = logging.getLogger(__name__)
-
-
-def sort_options(options: dict[str, Any], *groups: type) -> list[Any]:
-    """One instance of each dataclass in `groups`, from the options that are its fields."""
-    names = [[field.name for field in fields(group)] for group in groups]
-    if unknown := set(options).difference(*names):
-        raise UserError(f"unknown data option {', '.join(sorted(unknown))}; see `--help` for the options")
-    return [
-        group(**{key: options[key] for key in own if key in options}) for group, own in zip(groups, names, strict=True)
-    ]
 
 
 def _known_labels(reading: ReadOptions, texts_path: str | None) -> tuple[KnownLabels, Numbering | None]:
@@ -51,18 +43,12 @@ def _known_labels(reading: ReadOptions, texts_path: str | None) -> tuple[KnownLa
     return known, Numbering(numbered) if numbered else None
 
 
-def _check_texts_fit(train: Chunk, known: KnownLabels, texts_path: str | None) -> None:
-    used = train.labels.distinct()[0] if known.texts else []
-    lacking = [name for name in used if name not in known.texts]
-    if 0 < len(lacking) < len(used):
-        logger.warning(
-            "%s has no text for %d labels, such as %r; their names serve", texts_path, len(lacking), lacking[0]
-        )
-    elif lacking:
-        raise UserError(
-            f"{texts_path} has a text for none of the training labels; write name<tab>text on each line, or give "
-            "label_names, a file with the name that belongs to each line"
-        )
+def _with_inferred_roles(rows: Chunk, request: Request, where: str) -> Chunk:
+    """`rows`, with their cells converted if the reader has left that until all of them are known."""
+    if not isinstance(rows.inputs, Frame):
+        return rows
+    request.options = infer_roles(rows.inputs, replace(request.options, other_columns="infer"), where)
+    return gather([(where, replace(rows, inputs=read_columns(rows.inputs, request.options, where)))])
 
 
 def load_files(
@@ -107,12 +93,14 @@ def load_files(
         known, numbering = _known_labels(reading, label_texts)
         if numbering is None and start and (names := numbered_names(start.featurizer, start.label_names)):
             numbering = Numbering(list(names))
-        request = Request(reading, need_labels=True, key_column=splitting.key_column)
+        request = Request(reading, need_labels=True, key_column=splitting.key_column, may_infer_roles=start is None)
         rows: dict[str, Chunk] = {}
         for name, (inputs, labels) in parts.items():
-            rows[name] = gather(read_files(inputs, labels, request, numbering), like=rows.get("train"))
-            request.key_column = None
-        _check_texts_fit(rows["train"], known, label_texts)
+            gathered = gather(read_files(inputs, labels, request, numbering), like=rows.get("train"))
+            rows[name] = _with_inferred_roles(gathered, request, str(inputs[0]))
+            request.key_column, request.may_infer_roles = None, False
+        fix = "write name<tab>text on each line, or give label_names, a file with the name that belongs to each line"
+        known.check_texts(rows["train"].labels, str(label_texts), fix)
         remembered = request.options.remembered()
         earlier_names = list(start.label_names) if start else []
         # Label numbers in later files then mean the model's own ids, with no list of names at hand.

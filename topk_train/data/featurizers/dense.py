@@ -26,18 +26,22 @@ class DenseFeaturizer(Featurizer):
         return self.width
 
     def transform(self, inputs: Any) -> Features:
+        return Features(dense=self.matrix(inputs))
+
+    def matrix(self, inputs: Any) -> np.ndarray:
+        """The rows as float32, shape (rows, width). A bad row raises `UserError`."""
         if isinstance(inputs, np.ndarray) and inputs.shape[1:] == (self.width,) and inputs.dtype.kind in "biuf":
             with np.errstate(over="ignore"):
                 dense = np.ascontiguousarray(inputs, np.float32)
             if np.isfinite(dense).all():
-                return Features(dense=dense)
+                return dense
         dense = np.empty((len(inputs), self.width), np.float32)
         for number, row in enumerate(inputs):
             try:
                 dense[number] = dense_row(row, self.width)
             except ValueError as error:
                 raise UserError(f"row {number}: {error}") from None
-        return Features(dense=dense)
+        return dense
 
     def save(self, folder: Path) -> dict[str, Any]:
         return {"width": int(self.width), "read_options": self.read_options}

@@ -35,6 +35,12 @@ class PretrainedFeaturizer(Featurizer):
 
 
 def require_texts(dataset: Dataset) -> None:
+    """Refuse a dataset that a Hugging Face model could not read, or could read only in part."""
+    if dataset.featurizer.kind == "columns":
+        raise UserError(
+            "a Hugging Face model reads only text, but the data has category or number columns; try model=auto, or "
+            "name only text_columns and set other_columns=ignore"
+        )
     if dataset.train.texts is None:
         raise UserError(
             f"a Hugging Face model reads raw text, but the data holds {dataset.kind} features; try model=auto"

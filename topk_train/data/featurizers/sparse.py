@@ -62,7 +62,8 @@ class SparseFeaturizer(Featurizer):
         rows = merge_repeats(rows)
         return keep_entries(rows, (rows.ids < self.num_features) & (rows.values != 0))
 
-    def _parse(self, inputs: Any) -> SparseRows:
+    def parse(self, inputs: Any) -> SparseRows:
+        """Check a list of raw rows, and store them compactly."""
         if isinstance(inputs, str | Mapping):
             raise UserError("the inputs must be a list of rows; put a single row in a list")
         rows = []
@@ -74,7 +75,7 @@ class SparseFeaturizer(Featurizer):
         return SparseRows(stack_sparse(rows))
 
     def transform(self, inputs: Any) -> Features:
-        inputs = inputs if isinstance(inputs, SparseRows) else self._parse(inputs)
+        inputs = inputs if isinstance(inputs, SparseRows) else self.parse(inputs)
         batches = (slice_rows(inputs.rows, start, start + _BATCH) for start in range(0, max(len(inputs), 1), _BATCH))
         bags = [weigh(self._clean(batch, self._base_of(inputs)), self.idf, self.normalize) for batch in batches]
         return Features(bags[0] if len(bags) == 1 else join_rows(bags))

@@ -8,8 +8,10 @@ from typing import Any, Self
 from topk_train.errors import UserError
 
 FORMATS = ("csv", "tsv", "jsonl", "json", "parquet", "fasttext", "xmc", "libsvm", "pecos", "npz", "npy", "text")
+# The options that name a table's input columns.
+ROLE_OPTIONS = ("text_columns", "category_columns", "number_columns", "dense_columns")
 # These describe a user's data, and not one file of it, so a model remembers them.
-REMEMBERED = ("text_columns", "label_column", "id_column", "label_separator", "label_prefix", "index_base")
+REMEMBERED = (*ROLE_OPTIONS, "label_column", "id_column", "label_separator", "label_prefix", "index_base")
 _SPELLED_OUT = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
@@ -29,9 +31,13 @@ class ReadOptions:
     index_base: int | None = None  # the first feature id; None: the model's, or else 0
     label_names: str | None = None  # a file that names label 0, 1, …
     labels_file: str | None = None  # the rows' labels, where the inputs' file has none
+    category_columns: list[str] | None = None
+    number_columns: list[str] | None = None
+    dense_columns: list[str] | None = None  # numbers that form one dense vector, in this order, with none missing
+    other_columns: str = "auto"  # infer or ignore; auto ignores them only in a file that has text or named inputs
 
     def __post_init__(self) -> None:
-        for name in ("column_names", "text_columns"):
+        for name in ("column_names", *ROLE_OPTIONS):
             if (value := getattr(self, name)) is not None:
                 columns = value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
                 self._set(name, [str(column).strip() for column in columns] or None)
@@ -50,6 +56,13 @@ class ReadOptions:
     def _check(self) -> None:
         if self.format not in ("auto", *FORMATS):
             raise UserError(f"format must be auto or one of {', '.join(FORMATS)}; got {self.format!r}")
+        if self.other_columns not in ("auto", "infer", "ignore"):
+            raise UserError(f"other_columns must be auto, infer or ignore; got {self.other_columns!r}")
+        if self.dense_columns and self.input_columns != self.dense_columns:
+            raise UserError("a model of dense_columns can have no text_columns, category_columns or number_columns")
+        if (self.category_columns or self.number_columns) and len({*self.input_columns}) < len(self.input_columns):
+            twice = max(self.input_columns, key=self.input_columns.count)
+            raise UserError(f"{twice!r} is named twice in text_columns, category_columns and number_columns; keep one")
         if self.index_base not in (None, 0, 1):
             raise UserError(f"index_base must be 0 or 1; got {self.index_base!r}")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
@@ -59,6 +72,11 @@ class ReadOptions:
                 "".encode(codecs.lookup(self.encoding).name)  # Also refuses codecs that are not for text.
             except LookupError:
                 raise UserError(f"unknown encoding {self.encoding!r}; try utf-8, utf-16 or cp1252") from None
+
+    @property
+    def input_columns(self) -> list[str]:
+        """The columns that are named as inputs, in any role."""
+        return [name for option in ROLE_OPTIONS for name in getattr(self, option) or ()]
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
@@ -86,6 +104,7 @@ class Request:
     need_labels: bool
     key_column: str | None = None  # a column to split the rows by
     said: set[str] = field(default_factory=set)
+    may_infer_roles: bool = False  # A chunk's inputs may then be a `Frame`, whose roles the caller infers.
 
     def is_first(self, topic: str) -> bool:
         """True once for each topic, so that a note is not repeated for every row or file."""

@@ -113,6 +113,7 @@ def _read_file(path: Path, labels_path: Path | None, request: Request) -> Iterat
             has_rows, has_labels = has_rows or len(chunk) > 0, has_labels or len(chunk.labels.rows.ids) > 0
             if request.need_labels and name in ("text", "npz", "npy") and not labels_path:
                 break
+            request.options = replace(request.options, text_columns=inputs_only.options.text_columns)
             yield chunk
         if request.need_labels and has_rows and not has_labels:
             raise _no_labels_found(source, name, request.options)

@@ -1,16 +1,19 @@
 """Turns records with named fields, from any format, into chunks."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from topk_train.data.chunk import Chunk, LabelRows, RawInputs, SparseRows, no_labels
+from topk_train.data.chunk import Chunk, LabelRows, SparseRows, no_labels
 from topk_train.data.limits import MAX_LABELS
 from topk_train.data.raw_rows import dense_row, sparse_row, stack_sparse
 from topk_train.data.reading.formats.columns import VECTOR_NAMES, Columns, plain_name
 from topk_train.data.reading.formats.label_cells import LabelCells
+from topk_train.data.reading.frames import Frame
 from topk_train.data.reading.options import Request
+from topk_train.data.reading.roles import joined_texts, read_columns
 from topk_train.data.reading.source import Source
 from topk_train.errors import UserError
 from topk_train.ragged import Ragged
@@ -33,18 +36,6 @@ def in_batches(rows: Iterable[tuple[int, Any, int]]) -> Iterator[list[tuple[int,
         yield batch
 
 
-def _text(value: object) -> str:
-    if isinstance(value, str):
-        return value
-    if value is None or value != value:
-        return ""
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return " ".join(value)
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"expected text, as in the rows before, but got {value!r:.60}")
-    return str(value)
-
-
 def _row_id(value: object) -> object:
     return value if value is None or isinstance(value, str | int) else str(value)
 
@@ -52,7 +43,10 @@ def _row_id(value: object) -> object:
 class RecordReader:
     """The first input that is not missing tells whether the file holds text, sparse features or dense ones."""
 
-    def __init__(self, columns: Columns, source: Source, request: Request, unit: str = "line") -> None:
+    def __init__(
+        self, columns: Columns, source: Source, request: Request, unit: str = "line", is_typed: bool = True
+    ) -> None:
+        self.is_typed = is_typed  # False where every cell is a string.
         self.columns, self.source, self.request, self.unit = columns, source, request, unit
         self.cells = None if columns.label is None else LabelCells(columns.label, source.path, request)
         self.kind: str | None = None
@@ -96,18 +90,29 @@ class RecordReader:
         self.width = len(row)
         return row
 
-    def _inputs(self, records: Sequence[Record]) -> RawInputs:
+    def _frame(self, records: Sequence[Record]) -> Frame:
+        columns, names = self.columns, self.columns.inputs
+        if columns.has_open_roles:  # A JSON key may first appear in any record.
+            later_keys = set(chain.from_iterable(record for _, record in records)).difference(columns.used)
+            names = names + sorted(later_keys)
+        cells = {name: [record.get(name) for _, record in records] for name in names}
+        where, lines = f"{self.source.path}, {self.unit}", [line for line, _ in records]
+        return Frame(cells, len(records), lambda row: f"{where} {lines[row]}", self.is_typed)
+
+    def _inputs(self, records: Sequence[Record]) -> Any:
+        options = self.request.options
+        if self.columns.has_open_roles:
+            return self._frame(records)
+        if options.category_columns or options.number_columns or options.dense_columns:
+            return read_columns(self._frame(records), options, str(self.source.path))
         self.kind = self.kind or self._find_kind(records)
-        first, index_base = self.columns.inputs[0], self.request.options.index_base
+        first, index_base = self.columns.inputs[0], options.index_base
         if self.kind == "dense":
             return np.stack(self._convert(records, first, self._dense))
         if self.kind == "sparse":
             rows = self._convert(records, first, lambda value: sparse_row(value or "", index_base or 0))
             return SparseRows(stack_sparse(rows), index_base)
-        parts = [self._convert(records, column, _text) for column in self.columns.inputs]
-        if len(parts) == 1:
-            return list(map(str.strip, parts[0]))
-        return [" ".join(filter(None, map(str.strip, row))) for row in zip(*parts, strict=True)]
+        return joined_texts(self._frame(records), self.columns.inputs)
 
     def _label_numbers(self, cell: object) -> list[int]:
         assert self.cells is not None

@@ -148,7 +148,7 @@ def read(source: Source, request: Request) -> Iterator[Chunk]:
     layout = find_layout(source, request)
     if not layout.names:
         return
-    if layout.strength == 0 and not (request.options.text_columns or request.options.label_column):
+    if layout.strength == 0 and not (request.options.input_columns or request.options.label_column):
         raise source.error(
             layout.header_line,
             f"no usual column name, such as text or labels, is among {', '.join(layout.names):.200}. If that is the "
@@ -158,5 +158,5 @@ def read(source: Source, request: Request) -> Iterator[Chunk]:
         )
     if any(map(str.strip, source.first_lines[: max(0, layout.header_line - 1)])):
         logger.info("%s: the header is on line %d; the lines above it are skipped", source.path, layout.header_line)
-    reader = RecordReader(choose_columns(layout.names, source, request), source, request)
+    reader = RecordReader(choose_columns(layout.names, source, request), source, request, is_typed=False)
     yield from map(reader.chunk, in_batches(records(source, layout, keep_empty=not request.need_labels)))

@@ -1,0 +1,123 @@
+"""One view of tables held in memory: pandas, polars, Arrow, and lists of records. It imports none of these."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+
+from topk_train.data.limits import MAX_RECORD_KEYS
+from topk_train.errors import UserError
+
+
+def _libraries(value: object) -> set[str]:
+    """The packages that define the class of `value` and its bases."""
+    return {base.__module__.partition(".")[0] for base in type(value).__mro__}
+
+
+def is_series(value: object) -> bool:
+    """Whether `value` is one column of pandas, polars or Arrow."""
+    return bool(_libraries(value) & {"pandas", "polars", "pyarrow"}) and not hasattr(value, "columns")
+
+
+def plain_values(column: Any) -> np.ndarray | list[Any]:
+    """A column as a NumPy vector if it holds plain numbers, and otherwise as a list with None for a null."""
+    if isinstance(column, list | np.ndarray):
+        return column
+    libraries = _libraries(column)
+    if "pandas" in libraries:
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+            return column.to_numpy()
+        return [None if null else value for value, null in zip(column.tolist(), column.isna().tolist(), strict=True)]
+    if "polars" in libraries:
+        is_numeric = column.dtype.is_integer() or column.dtype.is_float()
+        return column.to_numpy() if is_numeric and not column.null_count() else column.to_list()
+    is_numeric = str(column.type).startswith(("int", "uint", "float", "double"))
+    return column.to_numpy(zero_copy_only=False) if is_numeric and not column.null_count else column.to_pylist()
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Named columns whose cells have not been converted yet.
+
+    Attributes:
+        columns: Each column by its name, as a list, a Series or an Arrow array.
+        num_rows: The length of every column.
+        locate: Says where a row is, for messages: "row 3", or "train.csv, line 5".
+        is_typed: False for CSV, where a number is a string like any other.
+    """
+
+    columns: dict[str, Any]
+    num_rows: int
+    locate: Callable[[int], str] = "row {}".format
+    is_typed: bool = True
+
+    def __len__(self) -> int:
+        return self.num_rows
+
+    @classmethod
+    def of(cls, table: Any) -> Self | None:
+        """A pandas or polars DataFrame or an Arrow table as a `Frame`, without a copy. None for anything else."""
+        libraries = _libraries(table)
+        if not (libraries & {"pandas", "polars", "pyarrow"} and hasattr(table, "__len__")) or is_series(table):
+            return None
+        keys = list(table.column_names if "pyarrow" in libraries else table.columns)
+        name, count = next(iter(Counter(map(str, keys)).most_common(1)), ("", 0))
+        if count > 1:
+            raise UserError(f"{count} columns are called {name!r}; rename or remove all but one")
+        return cls({str(key): table[key] for key in keys}, len(table))
+
+    @classmethod
+    def from_records(cls, records: Sequence[Any]) -> Self:
+        """Dicts of column to value as a `Frame`, with its columns sorted. A key that a record lacks is None."""
+        for row, record in enumerate(records):
+            if not isinstance(record, Mapping):
+                raise UserError(f"row {row}: expected a record of columns, like the other rows, but got {record!r:.60}")
+        keys = sorted(set(chain.from_iterable(records)), key=str)
+        if len(keys) > MAX_RECORD_KEYS:
+            raise UserError(
+                f"the records have {len(keys):,} different keys, and the limit is {MAX_RECORD_KEYS:,}; "
+                "give so many features as a sparse matrix or an array"
+            )
+        return cls({str(key): [record.get(key) for record in records] for key in keys}, len(records))
+
+    @classmethod
+    def join(cls, parts: Sequence["Frame"]) -> Self:
+        """The rows of all `parts`, whose columns are lists. A column that a part lacks is None there."""
+        names = dict.fromkeys(name for part in parts for name in part.columns)
+        columns = {
+            name: [cell for part in parts for cell in part.columns.get(name) or [None] * len(part)] for name in names
+        }
+        places = [(part.locate, len(part)) for part in parts]
+
+        def locate(row: int) -> str:
+            for locate_in_part, size in places:
+                if row < size:
+                    return locate_in_part(row)
+                row -= size
+            raise IndexError(row)
+
+        return cls(columns, sum(map(len, parts)), locate, all(part.is_typed for part in parts))
+
+    def cells(self, name: str) -> list[Any]:
+        """A column as a list of Python values."""
+        values = plain_values(self.columns[name])
+        return values.tolist() if isinstance(values, np.ndarray) else values
+
+    def is_categorical(self, name: str) -> bool:
+        """Whether the column's own type says that it holds categories."""
+        column = self.columns[name]
+        column_type = column.dtype if hasattr(column, "dtype") else getattr(column, "type", "")
+        return str(column_type).lower().startswith(("categor", "enum", "dictionary"))
+
+    def convert(self, name: str, convert: Callable[[Any], Any]) -> list[Any]:
+        """`convert` of each cell of a column. Its `ValueError` becomes a message with the row and the column."""
+        converted = []
+        try:
+            for cell in self.cells(name):
+                converted.append(convert(cell))
+        except ValueError as error:
+            raise UserError(f"{self.locate(len(converted))}, {name!r}: {error}") from None
+        return converted
