@@ -1,4 +1,4 @@
-"""Rows of varying length, stored flat."""
+"""Rows of varying length, stored in flat arrays like a CSR matrix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,21 +9,34 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Ragged:
-    """Row r holds `ids[offsets[r]:offsets[r + 1]]`, with matching `values` (all 1 when None)."""
+    """Rows of ids, such as each example's labels or words. Row r holds `ids[offsets[r]:offsets[r + 1]]`.
 
-    offsets: np.ndarray  # int64, rows + 1, starting at 0
-    ids: np.ndarray  # int32
-    values: np.ndarray | None = None  # float32
+    Attributes:
+        offsets: int64, shape (rows + 1,), starting at 0.
+        ids: int32, shape (entries,).
+        values: A float32 weight for each entry. None means that all are 1.
+
+    >>> rows = Ragged.from_lists([[4, 7], [], [2]])
+    >>> rows.lengths.tolist(), rows.row(0).tolist()
+    ([2, 0, 1], [4, 7])
+    >>> rows.take(np.array([2, 0])).padded()[0].tolist()
+    [[2, -1], [4, 7]]
+    """
+
+    offsets: np.ndarray
+    ids: np.ndarray
+    values: np.ndarray | None = None
 
     @classmethod
     def from_lists(cls, rows: Sequence[Sequence[int]]) -> Self:
+        """Build rows from a list of ids for each."""
         offsets = np.zeros(len(rows) + 1, np.int64)
         np.cumsum([len(row) for row in rows], out=offsets[1:])
         return cls(offsets, np.fromiter((item for row in rows for item in row), np.int32, offsets[-1]))
 
     @classmethod
     def from_matrix(cls, ids: np.ndarray, values: np.ndarray | None = None) -> Self:
-        """Rows of equal length, from (rows, width) arrays."""
+        """Build rows of equal length from arrays of shape (rows, width)."""
         offsets = np.arange(len(ids) + 1, dtype=np.int64) * ids.shape[1]
         return cls(offsets, ids.astype(np.int32).ravel(), None if values is None else values.astype(np.float32).ravel())
 
@@ -32,21 +45,24 @@ class Ragged:
 
     @property
     def lengths(self) -> np.ndarray:
+        """The number of ids in each row."""
         return np.diff(self.offsets)
 
     def row(self, index: int) -> np.ndarray:
+        """Return the ids of one row."""
         return self.ids[self.offsets[index] : self.offsets[index + 1]]
 
     def take(self, rows: np.ndarray) -> Self:
+        """Return a copy of the rows at these indices, in that order."""
         starts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - starts
         offsets = np.zeros(len(rows) + 1, np.int64)
         np.cumsum(lengths, out=offsets[1:])
-        picks = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        return type(self)(offsets, self.ids[picks], None if self.values is None else self.values[picks])
+        entries = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return type(self)(offsets, self.ids[entries], None if self.values is None else self.values[entries])
 
     def padded(self) -> tuple[np.ndarray, np.ndarray]:
-        """(rows, width) ids padded with -1 and values padded with 0; the width is at least 1."""
+        """Return ids padded with -1 and values padded with 0, both of shape (rows, width), with width at least 1."""
         lengths = self.lengths
         filled = np.arange(max(1, lengths.max(initial=0))) < lengths[:, None]
         ids, values = np.full(filled.shape, -1, np.int64), np.zeros(filled.shape, np.float32)

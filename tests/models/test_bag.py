@@ -9,7 +9,7 @@ from topk_train.data.features import Features
 from topk_train.models.bags import embed_bags
 from topk_train.models.continuation import continued_encoder
 from topk_train.models.encoders.bag import BagEncoder
-from topk_train.models.heads.start import DOUBT, UNSEEN_NORM, start_from_data
+from topk_train.models.heads.start import PRIOR_ROWS, UNSEEN_NORM, start_from_data
 from topk_train.models.inputs import to_inputs
 from topk_train.models.table import Table, random_rows
 from topk_train.ragged import Ragged
@@ -41,7 +41,7 @@ def test_labels_start_along_their_rows(kernels):
     weight, hidden = torch.ones(3, 6), AS_MATRIX @ encoder.features.weight
     start_from_data(weight, range(3), encoder, data, norm=2.0, use_rows=True, text_weight=1.0)
     sums = torch.stack([hidden[0] + hidden[2] / 2, hidden[2] / 2])
-    assert_close(weight[:2], 2 * sums / (sums.norm(dim=1, keepdim=True) + DOUBT * hidden.norm(dim=1).mean()))
+    assert_close(weight[:2], 2 * sums / (sums.norm(dim=1, keepdim=True) + PRIOR_ROWS * hidden.norm(dim=1).mean()))
     assert weight[2].tolist() == pytest.approx([UNSEEN_NORM] * 6) and encoder.training
 
 

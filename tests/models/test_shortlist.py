@@ -44,7 +44,7 @@ def test_loss_is_the_plain_one_on_the_offered_labels(name, probes, kernels):
 
 
 def test_a_row_keeps_its_own_labels_when_the_shared_ones_are_thinned(monkeypatch):
-    monkeypatch.setattr("topk_train.models.heads.shortlist.SHARED_LABELS", 2)
+    monkeypatch.setattr("topk_train.models.heads.shortlist.MAX_SHARED_LABELS", 2)
     hidden, weight, _, truth = case()
     found = (
         shortlist(weight)
@@ -70,7 +70,7 @@ def test_the_search_widens_until_it_finds_the_support():
 @pytest.mark.parametrize(("labels", "leading"), [(3, 100), (500, 1000), (3000, 400)])
 @pytest.mark.parametrize("spread", [0.0, 1.0])
 def test_clusters_hold_each_label_once_and_are_balanced(labels, leading, spread, monkeypatch):
-    monkeypatch.setattr(clustering, "LEADING_LABELS", leading)
+    monkeypatch.setattr(clustering, "NUM_LONGEST", leading)
     weight = 5 + spread * torch.randn(labels, 4, generator=torch.Generator().manual_seed(0))
     members = clustering.cluster_labels(weight, 16, seed=0)
     for found in (members, clustering.cluster_labels(weight, 16, 1, clustering.routing_centroids(weight, members))):

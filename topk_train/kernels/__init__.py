@@ -1,1 +1,1 @@
-"""Compiled CPU loops, each with a plain-torch twin that serves GPUs and tests."""
+"""The inner loops of training and parsing: numba kernels for the CPU, each with a plain version for GPUs and tests."""

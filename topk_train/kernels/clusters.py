@@ -9,7 +9,18 @@ SIZE_MULTIPLE = 4  # The compiled kernel scores this many labels at once.
 
 
 def score_clusters(hidden: Tensor, weight: Tensor, members: Tensor, routes: Tensor) -> Tensor:
-    """(rows, probes · size) scores of the labels `members[routes]`; -inf for the -1 that pads a cluster's end."""
+    """Score each row against the labels of its chosen clusters.
+
+    Args:
+        hidden: Shape (rows, dim).
+        weight: The label vectors, shape (labels, dim).
+        members: Each cluster's rows of `weight`, shape (clusters, size), padded at the end with -1. `size` is a
+            multiple of SIZE_MULTIPLE.
+        routes: Each row's chosen clusters, shape (rows, probes).
+
+    Returns:
+        The scores of the labels `members[routes]`, shape (rows, probes · size), with -inf at the padding.
+    """
     size = members.shape[1]
     out = hidden.new_empty(len(hidden), routes.shape[1] * size)
     if runtime.is_compiled(weight):

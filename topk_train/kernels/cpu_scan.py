@@ -1,24 +1,30 @@
-"""The compiled scan that keeps each row's candidates as tiles of scores stream past."""
+"""The numba kernel behind `candidates.find_candidates`.
+
+Each row has a buffer of candidates and a threshold. A score above the threshold is appended to the buffer. Whenever
+the buffer has doubled it is pruned, which raises the threshold, so most scores cost a single SIMD comparison.
+
+`max_kept`, `radius` and `max_gap` are the `size`, `radius` and `reach` of a `CandidateRule`.
+"""
 
 import numpy as np
 from numba import njit, prange
 
 from topk_train.kernels.simd import MASK_LANES, above_mask, lowest_bit
 
-BLOCK = MASK_LANES  # Scores tested at once; most blocks hold no candidate.
-GLANCE = 4096  # Scores from which a row's first gate is found.
-SLACK = 64  # Fewest new candidates that are worth a pruning pass.
+BLOCK_SIZE = MASK_LANES  # This many scores are compared at once. Most blocks hold no candidate.
+INITIAL_SAMPLE = 4096  # A row's first threshold is found from this many scores.
+MIN_NEW_CANDIDATES = 64  # Fewer new candidates than this are not worth a pruning pass.
 
 
 @njit(cache=True)
 def _just_under(value: float) -> float:
-    """Stays under `value` when rounded to float32."""
+    """Return a number slightly under `value`, which stays under it when rounded to float32."""
     return value - abs(value) * 2.4e-7 - 1e-30
 
 
 @njit(cache=True, fastmath={"nnan", "nsz", "reassoc"})
-def _peak(values: np.ndarray) -> float:
-    """Arbitrary if there is a NaN, which spoils the row in any case."""
+def _maximum(values: np.ndarray) -> float:
+    """Return the largest value. With a NaN the result is arbitrary, but a NaN spoils the row in any case."""
     top = values[0]
     for j in range(len(values)):
         top = values[j] if values[j] > top else top
@@ -26,34 +32,39 @@ def _peak(values: np.ndarray) -> float:
 
 
 @njit(cache=True, fastmath={"reassoc"})
-def _gains(values: np.ndarray, gate: float, zero: float) -> tuple[float, np.int32]:
-    """The sum and count of (values - gate)₊, in the values' own precision, which vectorises best."""
+def _excess_over(values: np.ndarray, threshold: float, zero: float) -> tuple[float, np.int32]:
+    """Return the sum and the count of the positive values - threshold.
+
+    `zero` has the values' dtype, so that the sum stays in that precision, which vectorises best.
+    """
     total, count = zero, np.int32(0)
     for j in range(len(values)):
-        gain = values[j] - gate
-        total += gain if gain > zero else zero
-        count = np.int32(count + np.int32(gain > zero))
+        excess = values[j] - threshold
+        total += excess if excess > zero else zero
+        count = np.int32(count + np.int32(excess > zero))
     return total, count
 
 
 @njit(cache=True)
-def _open_gate(values: np.ndarray, limits: np.ndarray, keep: int, radius: float, reach: float) -> None:
-    """Set a first gate from a few vectorised passes, far cheaper than admitting all scores and pruning them."""
+def _set_initial_threshold(
+    values: np.ndarray, limits: np.ndarray, max_kept: int, radius: float, max_gap: float
+) -> None:
+    """Set limits[0] to a safe first threshold. A few vectorised passes cost far less than buffering every score."""
     if radius == 0:
-        # Each of `keep` strips holds a score at or over the least of their peaks.
-        strip, least = len(values) // keep, np.inf
-        for start in range(0, strip * keep, max(1, strip)):
-            least = min(least, np.float64(_peak(values[start : start + strip])))
+        # Split the values into `max_kept` strips. Each strip holds a score at or over the least of their maxima.
+        strip, least = len(values) // max_kept, np.inf
+        for start in range(0, strip * max_kept, max(1, strip)):
+            least = min(least, np.float64(_maximum(values[start : start + strip])))
         if np.isfinite(least):
             limits[0] = _just_under(least)
         return
-    top = _peak(values)
+    top = _maximum(values)
     if not np.isfinite(top):
         return
-    limits[0] = _just_under(np.float64(top) - reach)
+    limits[0] = _just_under(np.float64(top) - max_gap)
     for _ in range(8):
-        total, count = _gains(values, limits[0], top - top)
-        # Michelot's step, shortened by more than the sum's rounding error.
+        total, count = _excess_over(values, limits[0], top - top)
+        # This is a step of Michelot's iteration, shortened by more than the sum's rounding error.
         step = (total * 0.999 - radius) / max(count, 1)
         limits[0] = max(limits[0], _just_under(limits[0] + step))
         if total < 1.1 * radius:
@@ -61,9 +72,9 @@ def _open_gate(values: np.ndarray, limits: np.ndarray, keep: int, radius: float,
 
 
 @njit(cache=True)
-def _floor(values: np.ndarray, top: float, radius: float, reach: float) -> float:
-    """max(τ, top - reach) by Michelot's iteration, lowered by a rounding error so that no candidate is lost."""
-    level = -reach
+def _floor(values: np.ndarray, top: float, radius: float, max_gap: float) -> float:
+    """Compute max(τ, top - max_gap) by Michelot's iteration, lowered slightly so that rounding loses no candidate."""
+    level = -max_gap
     while True:
         total, count = 0.0, 0
         for j in range(len(values)):
@@ -78,8 +89,8 @@ def _floor(values: np.ndarray, top: float, radius: float, reach: float) -> float
 
 
 @njit(cache=True)
-def _largest(values: np.ndarray, rank: int) -> float:
-    """The value with `rank` others before it in decreasing order, by quickselect."""
+def _nth_largest(values: np.ndarray, rank: int) -> float:
+    """Return the value at index `rank` of the values in decreasing order, by quickselect."""
     work = values.copy()
     low, high = 0, len(work) - 1
     while low < high:
@@ -103,9 +114,12 @@ def _largest(values: np.ndarray, rank: int) -> float:
 
 @njit(cache=True)
 def _prune(
-    values: np.ndarray, ids: np.ndarray, limits: np.ndarray, count: int, keep: int, radius: float, reach: float
+    values: np.ndarray, ids: np.ndarray, limits: np.ndarray, count: int, max_kept: int, radius: float, max_gap: float
 ) -> int:
-    """Drop what lies under the floor or beyond the best `keep`, in place and in order; update (gate, cut)."""
+    """Drop the candidates under the floor or beyond the best `max_kept`, in place and keeping their order.
+
+    It updates the row's `limits`, and returns how many of the first `count` candidates remain.
+    """
     top = -np.inf
     for j in range(count):
         if values[j] != values[j]:  # A NaN stays as the row's only candidate, so that the result is NaN.
@@ -113,26 +127,26 @@ def _prune(
             return 1
         top = max(top, np.float64(values[j]))
     if radius > 0 and np.isfinite(top):
-        floor, kept = _floor(values[:count], top, radius, reach), 0
+        floor, kept = _floor(values[:count], top, radius, max_gap), 0
         limits[0] = max(limits[0], floor)
         for j in range(count):
             value = values[j]
             values[kept], ids[kept] = value, ids[j]
             kept += value > floor
         count = kept
-    if count <= keep:
+    if count <= max_kept:
         return count
-    cut = _largest(values[:count], keep - 1)
-    ties, kept = keep, 0
+    cut = _nth_largest(values[:count], max_kept - 1)
+    ties_allowed, kept = max_kept, 0
     for j in range(count):
-        ties -= values[j] > cut
+        ties_allowed -= values[j] > cut
     for j in range(count):
         value = values[j]
         values[kept], ids[kept] = value, ids[j]
-        kept += (value > cut) | ((value == cut) & (ties > 0))
-        ties -= value == cut
+        kept += (value > cut) | ((value == cut) & (ties_allowed > 0))
+        ties_allowed -= value == cut
     limits[0], limits[1] = max(limits[0], cut), cut
-    return keep
+    return max_kept
 
 
 @njit(cache=True, parallel=True)
@@ -143,36 +157,41 @@ def scan(
     ids: np.ndarray,
     counts: np.ndarray,
     limits: np.ndarray,
-    keep: int,
+    max_kept: int,
     radius: float,
-    reach: float,
+    max_gap: float,
 ) -> None:
-    """Append the scores over each row's gate to its buffer. An empty tile prunes and pads the buffers.
+    """Append each row's scores above its threshold to its buffer. An empty tile prunes and pads the buffers.
 
-    `counts[row]` is (held, held after the last pruning); `limits[row]` is (gate, cut).
+    Args:
+        tile: Scores, shape (rows, labels).
+        first: The label id of the tile's first column.
+        values, ids: The buffers of candidate scores and their label ids, shape (rows, buffer size).
+        counts: For each row, the candidates in its buffer now, and just after the last pruning.
+        limits: For each row, its threshold and its `Candidates.cut`.
     """
     width = tile.shape[1]
     for row in prange(len(tile)):
-        line, held, held_ids, limit = tile[row], values[row], ids[row], limits[row]
-        count, pruned = counts[row, 0], counts[row, 1]
-        if width and limit[0] == -np.inf:
-            _open_gate(line[:GLANCE], limit, keep, radius, reach)
-        for start in range(0, width, BLOCK):
-            hits = 0
-            if start + BLOCK <= width:
-                hits = above_mask(line, start, limit[0])
+        scores, row_values, row_ids, row_limits = tile[row], values[row], ids[row], limits[row]
+        count, last_count = counts[row, 0], counts[row, 1]
+        if width and row_limits[0] == -np.inf:
+            _set_initial_threshold(scores[:INITIAL_SAMPLE], row_limits, max_kept, radius, max_gap)
+        for start in range(0, width, BLOCK_SIZE):
+            hits = 0  # Bit j is set if scores[start + j] is above the threshold, or is NaN.
+            if start + BLOCK_SIZE <= width:
+                hits = above_mask(scores, start, row_limits[0])
             else:
                 for j in range(width - start):
-                    hits |= int(not line[start + j] <= limit[0]) << j
+                    hits |= int(not scores[start + j] <= row_limits[0]) << j
             if hits:
                 while hits:
-                    place = start + lowest_bit(hits)
-                    held[count], held_ids[count] = line[place], first + place
+                    column = start + lowest_bit(hits)
+                    row_values[count], row_ids[count] = scores[column], first + column
                     count, hits = count + 1, hits & (hits - 1)
-                if count >= pruned + max(pruned, SLACK):
-                    count = pruned = _prune(held, held_ids, limit, count, keep, radius, reach)
+                if count >= last_count + max(last_count, MIN_NEW_CANDIDATES):
+                    count = last_count = _prune(row_values, row_ids, row_limits, count, max_kept, radius, max_gap)
         if width == 0:
-            count = _prune(held, held_ids, limit, count, keep, radius, reach)
-            for j in range(count, keep):
-                held[j], held_ids[j] = -np.inf, -1
-        counts[row, 0], counts[row, 1] = count, pruned
+            count = _prune(row_values, row_ids, row_limits, count, max_kept, radius, max_gap)
+            for j in range(count, max_kept):
+                row_values[j], row_ids[j] = -np.inf, -1
+        counts[row, 0], counts[row, 1] = count, last_count

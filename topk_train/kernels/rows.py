@@ -1,4 +1,4 @@
-"""Gradients that touch few rows of a table, and the updates that apply them."""
+"""Sparse gradients of an embedding table, and the optimiser step that updates only the rows they touch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +13,18 @@ ADAGRAD_EPSILON = 1e-10
 
 
 def sum_rows(table: Tensor, ids: Tensor, coefs: Tensor, offsets: Tensor) -> Tensor:
-    """For each range between two `offsets`, Σ coefs[i] · table[ids[i]]."""
-    if table.dtype != coefs.dtype:  # A half-precision table: widen the rows in use, not all of it.
+    """Compute weighted sums of table rows, as `embedding_bag` does.
+
+    Args:
+        table: Shape (table rows, dim).
+        ids: The rows to sum, shape (entries,).
+        coefs: Their weights, shape (entries,).
+        offsets: Where each sum's entries start, and then where the last one ends; shape (sums + 1,).
+
+    Returns:
+        Shape (sums, dim), in the dtype of `coefs`.
+    """
+    if table.dtype != coefs.dtype:  # Of a half-precision table, convert only the rows in use.
         used, ids = ids.unique(return_inverse=True)
         table = table[used].to(coefs.dtype)
     if not len(ids):
@@ -24,9 +34,20 @@ def sum_rows(table: Tensor, ids: Tensor, coefs: Tensor, offsets: Tensor) -> Tens
 
 @dataclass(frozen=True)
 class RowGradient:
-    """Row ids[i] gets coefs[i] · basis[sources[i]]; `dense`, if there is one, is added to the whole table.
+    """The gradient of a table in factored form: row ids[i] gets coefs[i] · basis[sources[i]].
 
-    `basis` has one vector per example, so this form is far smaller than the touched rows themselves.
+    `basis` has one vector for each example, so this form is far smaller than the touched rows themselves.
+
+    Attributes:
+        ids: Table rows, shape (entries,). The entries of a repeated row add up.
+        sources: Rows of `basis`, shape (entries,).
+        coefs: Factors, shape (entries,).
+        basis: Shape (examples, dim). For the label table these are the hidden vectors.
+        dense: A further gradient for the whole table, shape (table rows, dim), or None.
+
+    >>> ids, sources, coefs = torch.tensor([2, 2]), torch.tensor([0, 1]), torch.tensor([1.0, 3.0])
+    >>> RowGradient(ids, sources, coefs, basis=torch.eye(2)).rows()
+    (tensor([2]), tensor([[1., 3.]]))
     """
 
     ids: Tensor
@@ -37,6 +58,7 @@ class RowGradient:
 
     @staticmethod
     def join(parts: Sequence["RowGradient"]) -> "RowGradient":
+        """Return the sum of several gradients of one table."""
         if len(parts) == 1:
             return parts[0]
         sources, start = [], 0
@@ -53,6 +75,7 @@ class RowGradient:
         )
 
     def scaled(self, factor: float | Tensor) -> "RowGradient":
+        """Return this gradient times a scalar."""
         return replace(self, coefs=self.coefs * factor, dense=None if self.dense is None else self.dense * factor)
 
     def _summed_pairs(self) -> tuple[Tensor, Tensor]:
@@ -62,11 +85,12 @@ class RowGradient:
         return rows, sum_rows(self.basis, self.sources[order], self.coefs[order], offsets)
 
     def to_dense(self, table_rows: int) -> Tensor:
+        """Return the gradient as a tensor of shape (table_rows, dim)."""
         dense = self.basis.new_zeros(table_rows, self.basis.shape[1]) if self.dense is None else self.dense.clone()
         return dense.index_add_(0, *self._summed_pairs())
 
     def rows(self) -> tuple[Tensor, Tensor]:
-        """The distinct touched rows in increasing order, and their gradients."""
+        """Return the distinct touched rows in increasing order, and their gradients of shape (touched, dim)."""
         if self.dense is None:
             return self._summed_pairs()
         dense = self.to_dense(len(self.dense))
@@ -75,7 +99,15 @@ class RowGradient:
 
 
 def descend(weight: Tensor, squares: Tensor | None, gradient: RowGradient, rate: float, decay: float) -> None:
-    """One step on the touched rows: Adagrad with one accumulator a row in `squares`, or else SGD."""
+    """Take one optimiser step in place, on the rows that `gradient` touches.
+
+    Args:
+        weight: The table, shape (table rows, dim).
+        squares: Adagrad's accumulators, one for each table row, which are updated too. None gives plain SGD.
+        gradient: The table's gradient.
+        rate: The learning rate.
+        decay: Decoupled weight decay, which also applies to the touched rows alone.
+    """
     if runtime.is_compiled(weight):
         if gradient.dense is not None:
             rows, values = gradient.rows()

@@ -48,6 +48,7 @@ def restored_threads() -> Iterator[None]:
     if numba is not None:
         numba_threads = numba.get_num_threads()
         torch.set_num_threads(torch_threads)  # Asking numba starts its pool, which resets torch's count.
+    _local.threads = None  # The caller may have set numba's count since our last kernel call.
     try:
         yield
     finally:

@@ -1,4 +1,7 @@
-"""Vector operations that LLVM does not find by itself in numba kernels. Portable IR, for float32 and float64."""
+"""SIMD operations for the numba kernels, which LLVM does not find by itself.
+
+They are written in portable LLVM IR, for float32 and float64.
+"""
 
 from typing import Any
 
@@ -9,13 +12,13 @@ from numba.extending import intrinsic
 
 MASK_LANES = 32
 DOT_LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
-LINE = 16  # Entries in a cache line.
+CACHE_LINE_FLOATS = 16
 _INT = ir.IntType(32)
 _FUSABLE = ("contract",)
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: Any) -> Any:
-    """Of the element at a flat offset in a C-ordered array."""
+    """Return a pointer to the element at a flat offset in a C-ordered array."""
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [offset])
 
 
@@ -23,26 +26,28 @@ def _as_vector(builder: Any, address: Any, lanes: int) -> Any:
     return builder.bitcast(address, ir.VectorType(address.type.pointee, lanes).as_pointer())
 
 
-def _shuffle(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(places)), places))
+def _shuffle(builder: Any, first: Any, second: Any, lanes_taken: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(lanes_taken)), lanes_taken))
 
 
 @intrinsic
-def above_mask(_: Any, line: Any, start: Any, gate: Any) -> Any:
-    """Bit i is set unless line[start + i] <= gate, for MASK_LANES places; so a NaN sets its bit."""
+def above_mask(_: Any, scores: Any, start: Any, threshold: Any) -> Any:
+    """Return a mask of MASK_LANES bits, where bit i is set if scores[start + i] is above `threshold` or is NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, line, arguments[0], arguments[1])
+        address = _address(context, builder, scores, arguments[0], arguments[1])
         values = builder.load(_as_vector(builder, address, MASK_LANES), align=4)
-        gates = builder.insert_element(ir.Constant(values.type, None), arguments[2], _INT(0))
-        is_above = builder.fcmp_unordered(">", values, _shuffle(builder, gates, gates, [0] * MASK_LANES))
+        thresholds = builder.insert_element(ir.Constant(values.type, None), arguments[2], _INT(0))
+        is_above = builder.fcmp_unordered(">", values, _shuffle(builder, thresholds, thresholds, [0] * MASK_LANES))
         return builder.zext(builder.bitcast(is_above, ir.IntType(MASK_LANES)), ir.IntType(64))
 
-    return types.int64(line, types.intp, line.dtype), generate
+    return types.int64(scores, types.intp, scores.dtype), generate
 
 
 @intrinsic
 def lowest_bit(_: Any, mask: Any) -> Any:
+    """Return the index of the lowest set bit of a mask that is not 0."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(1))
 
@@ -67,7 +72,7 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 
 def _sum_four(builder: Any, vectors: list[Any]) -> Any:
-    """The four sums of four vectors of DOT_LANES, as one vector."""
+    """Sum the lanes of each of four vectors, and return the four sums as one vector."""
 
     def folded(vector: Any) -> Any:
         low, high = (_shuffle(builder, vector, vector, list(range(start, start + 8))) for start in (0, 8))
@@ -97,10 +102,11 @@ def four_dots(
     steps: Any,
     ahead: Any,
 ) -> Any:
-    """out[out_starts[r] + i] = left[left_starts[i]:] · right[right_starts[r]:], over steps × DOT_LANES entries.
+    """Compute the dot products of four vectors in `left` with up to three vectors in `right`.
 
-    There are four left vectors and up to three right ones, so that all sums stay in registers. Offsets are flat.
-    Meanwhile left[ahead:] is fetched, so that waiting for memory overlaps with the arithmetic.
+    out[out_starts[r] + i] = left[left_starts[i]:] · right[right_starts[r]:], over steps × DOT_LANES entries.
+    All offsets are flat. With so few vectors, all sums stay in registers. The vector left[ahead:] is prefetched
+    meanwhile, so that waiting for memory overlaps with the arithmetic.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -15,6 +15,7 @@ NOTICE_SECONDS = 3
 
 
 def warm_up(dtype: torch.dtype, with_clusters: bool) -> None:
+    """Run each training kernel once on a tiny input of `dtype`. `with_clusters` adds those of the shortlist head."""
     notice = threading.Timer(NOTICE_SECONDS, log.info, ["Preparing the CPU kernels; only the first run compiles them."])
     notice.start()
     try:

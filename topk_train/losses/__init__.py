@@ -1,4 +1,13 @@
-"""Surrogates: functions of scores that know nothing of training."""
+"""Top-k losses and their baselines, as plain functions of scores. They know nothing of training.
+
+Start with `lk_loss`, or with `linear_lk_loss` when the scores of all labels would not fit in memory.
+
+To read the insides, follow one call: `functional` checks the arguments, `sources` supplies the scores, `engine` finds
+each row's candidates and hands them as a `view` to a `surrogate` such as `lk`, and `backward` applies the gradient
+that the surrogate gave in closed form.
+
+The formulas write u for a row's scores, y for its true label, e_y for the one-hot vector of y, and (x)₊ for max(x, 0).
+"""
 
 from topk_train.losses.baselines import BinaryCrossEntropy, CrossEntropy
 from topk_train.losses.functional import (

@@ -1,4 +1,4 @@
-"""Closed-form backward passes, from an outcome to the scores or to the factors of their product."""
+"""Backward passes that carry an `Outcome`'s gradient to the scores, or to the hidden vectors and the weight."""
 
 from typing import Any
 
@@ -14,38 +14,42 @@ from topk_train.losses.sources import LinearSource, MatrixSource
 def linear_gradients(
     source: LinearSource, outcome: Outcome, upstream: Tensor
 ) -> tuple[Tensor, RowGradient, RowGradient | None]:
-    """The gradients of Σ upstream · loss for the source's hidden vectors, weight and bias."""
+    """Compute the gradients of Σ upstream · loss, where the scores are hidden · weightᵀ + bias.
+
+    Args:
+        source: The source that `outcome` was evaluated on.
+        outcome: The losses and their gradient with respect to the scores.
+        upstream: The gradient with respect to each row's loss, shape (rows,).
+
+    Returns:
+        The gradients of the hidden vectors, shape (rows, dim), of the weight, and of the bias (None without one).
+    """
     hidden, weight = source.hidden, source.weight
     rows, columns, coefs = outcome.pairs(source, upstream)
     offsets = torch.searchsorted(rows.contiguous(), torch.arange(len(hidden) + 1, device=rows.device))
     hidden_gradient = sum_rows(weight, columns, coefs, offsets)
     dense_weight = dense_bias = None
-    if (spill := outcome.spill) is not None:
-        spilled = hidden[spill.rows]
-        spilled_gradient = torch.zeros_like(spilled)
+    if (wide := outcome.spill) is not None:
+        wide_hidden = hidden[wide.rows]
+        wide_gradient = torch.zeros_like(wide_hidden)
         # An empty text has a zero vector: every label ties, yet no label vector has to move.
-        dense_weight = hidden.new_empty(weight.shape) if spilled.any() else None
+        dense_weight = hidden.new_empty(weight.shape) if wide_hidden.any() else None
         dense_bias = None if source.bias is None else hidden.new_empty(len(weight), 1)
-        for start, tile in spill.gradient_tiles(upstream):
+        for start, tile in wide.gradient_tiles(upstream):
             labels = slice(start, start + tile.shape[1])
-            spilled_gradient.addmm_(tile, weight[labels].to(source.dtype))
+            wide_gradient.addmm_(tile, weight[labels].to(source.dtype))
             if dense_weight is not None:
-                torch.mm(tile.T, spilled, out=dense_weight[labels])
+                torch.mm(tile.T, wide_hidden, out=dense_weight[labels])
             if dense_bias is not None:
                 dense_bias[labels, 0] = tile.sum(dim=0)
-        hidden_gradient[spill.rows] += spilled_gradient
-    weight_gradient = RowGradient(columns, rows, coefs, hidden, dense_weight)
-    if source.bias is None:
-        return hidden_gradient, weight_gradient, None
-    return (
-        hidden_gradient,
-        weight_gradient,
-        RowGradient(columns, rows, coefs, hidden.new_ones(len(hidden), 1), dense_bias),
-    )
+        hidden_gradient[wide.rows] += wide_gradient
+    entries = (columns, rows, coefs)
+    bias_gradient = None if source.bias is None else RowGradient(*entries, hidden.new_ones(len(hidden), 1), dense_bias)
+    return hidden_gradient, RowGradient(*entries, hidden, dense_weight), bias_gradient
 
 
 class MatrixLoss(torch.autograd.Function):
-    """Ties an outcome to the scores that it came from."""
+    """Connects losses that are already computed to their matrix of scores in the autograd graph."""
 
     @staticmethod
     def forward(ctx: Any, scores: Tensor, source: MatrixSource, outcome: Outcome) -> Tensor:
@@ -55,18 +59,19 @@ class MatrixLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        source, spill = ctx.source, ctx.outcome.spill
-        if spill is not None and len(spill.rows) == len(upstream):
-            gradient = next(spill.gradient_tiles(upstream))[1]
+        source, wide = ctx.source, ctx.outcome.spill
+        if wide is not None and len(wide.rows) == len(upstream):
+            gradient = next(wide.gradient_tiles(upstream))[1]
         else:
             gradient = upstream.new_zeros(len(upstream), source.width)
-            if spill is not None:
-                gradient[spill.rows] = next(spill.gradient_tiles(upstream))[1]
+            if wide is not None:
+                gradient[wide.rows] = next(wide.gradient_tiles(upstream))[1]
         rows, columns, coefs = ctx.outcome.pairs(source, upstream)
         return gradient.index_put_((rows, columns), coefs, accumulate=True).to(ctx.dtype), None, None
 
 
 def _as_tensor(gradient: RowGradient, like: Tensor, sparse: bool) -> Tensor:
+    """Convert a `RowGradient` to a dense or sparse tensor with the shape and dtype of `like`."""
     if not sparse:
         return gradient.to_dense(len(like)).view(like.shape).to(like.dtype)
     rows, values = gradient.rows()
@@ -75,7 +80,7 @@ def _as_tensor(gradient: RowGradient, like: Tensor, sparse: bool) -> Tensor:
 
 
 class LinearLoss(torch.autograd.Function):
-    """Ties an outcome to the factors of its scores."""
+    """Connects losses that are already computed to the hidden vectors, weight and bias in the autograd graph."""
 
     @staticmethod
     def forward(
@@ -97,11 +102,6 @@ class LinearLoss(torch.autograd.Function):
         hidden, weight, bias = ctx.saved_tensors
         with torch.autocast(upstream.device.type, enabled=False):
             to_hidden, to_weight, to_bias = linear_gradients(ctx.source, ctx.outcome, upstream)
-            return (
-                to_hidden.to(hidden.dtype),
-                _as_tensor(to_weight, weight, ctx.sparse) if ctx.needs_input_grad[1] else None,
-                _as_tensor(to_bias, bias, ctx.sparse) if to_bias is not None and ctx.needs_input_grad[2] else None,
-                None,
-                None,
-                None,
-            )
+            weight_gradient = _as_tensor(to_weight, weight, ctx.sparse) if ctx.needs_input_grad[1] else None
+            bias_gradient = _as_tensor(to_bias, bias, ctx.sparse) if to_bias and ctx.needs_input_grad[2] else None
+            return to_hidden.to(hidden.dtype), weight_gradient, bias_gradient, None, None, None

@@ -1,4 +1,4 @@
-"""Cross-entropy and one-against-all binary cross-entropy. Every score counts in both."""
+"""The baseline losses: softmax cross-entropy and binary cross-entropy. Both depend on every label's score."""
 
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -8,21 +8,24 @@ from topk_train.losses.view import ScoreView
 
 
 class CrossEntropy(Surrogate):
-    """logsumexp(u) - u_y."""
+    """Softmax cross-entropy, logsumexp(u) - u_y. `cross_entropy_loss` is its functional form."""
 
     name = "cross_entropy"
 
     def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         partition = view.total(lambda scores: scores.exp().sum(dim=1))
-        share = partition.reciprocal().to(view.dtype)[:, None]
-        return fenchel_young(partition.log(), lambda scores, _: scores.exp().mul_(share), truth, true_scores)
+        normaliser = partition.reciprocal().to(view.dtype)[:, None]
+        return fenchel_young(partition.log(), lambda scores, _: scores.exp().mul_(normaliser), truth, true_scores)
 
 
 class BinaryCrossEntropy(Surrogate):
-    """The sum over all labels of the logistic loss, with the row's true labels as the positives.
+    """The logistic loss summed over all labels, with the row's true labels as the positives.
 
-    A label's weight up to 1 is a soft target; beyond 1 it weighs the positive term. `offset` is added to every score:
-    at the log-odds of an average label, it spares a model from first learning that nearly all labels are false.
+    A target weight up to 1 is a soft target, and a larger one weighs the positive term.
+
+    Args:
+        offset: Added to every score. At the log-odds of an average label, it spares the model from first having to
+            learn that nearly all labels are false.
     """
 
     name = "bce"
@@ -33,6 +36,7 @@ class BinaryCrossEntropy(Surrogate):
         self.offset = offset
 
     def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
+        # Count every label as a negative first, and then correct the terms of the few true labels.
         as_negatives = view.total(lambda scores: -logsigmoid(-self.offset - scores).sum(dim=1))
         positive, not_negative, logits = truth.weights, truth.weights.clamp(max=1), true_scores + self.offset
         correction = not_negative * logsigmoid(-logits) - positive * logsigmoid(logits)

@@ -1,4 +1,4 @@
-"""The earlier top-k hinges L2, L3 and L4 (eqs. 5, 8 and 9 of the paper). None is consistent for every p."""
+"""The top-k hinge losses L2, L3 and L4 (eqs. 5, 8 and 9 of the paper). None is consistent for every distribution."""
 
 from abc import abstractmethod
 
@@ -11,10 +11,10 @@ from topk_train.losses.view import ScoreView
 
 
 class _TopKHinge(Surrogate):
-    """A function of k margins 1 + u_i - u_y, taken from the k + 1 best scores, once for each true label."""
+    """A loss that averages k margins 1 + u_i - u_y, taken from the k + 1 best scores, for each true label y."""
 
     k: int
-    truth_competes = True  # Whether y itself takes one of the k places, with a margin of 0.
+    true_label_is_ranked = True  # Whether y itself can be one of the k largest, with a margin of 0.
 
     def __init__(self, k: int) -> None:
         self.k = checked_k(k)
@@ -24,33 +24,33 @@ class _TopKHinge(Surrogate):
 
     @abstractmethod
     def is_active(self, margins: Tensor) -> Tensor:
-        """Which of the (rows, true labels, k + 1) margins pass the positive part; unused ones are given as 0."""
+        """Return which margins add to the loss. `margins` is (rows, true labels, k + 1), with 0 for unused ones."""
 
     def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         best, best_ids = view.top(self.k + 1)
-        # With at most k labels unmasked, k shrinks, or else the loss would be 0.
+        # A row with at most k unmasked labels gets a smaller k, as its loss would otherwise be 0.
         k = ((best != -torch.inf).sum(dim=1) - 1).clamp(min=0)[:, None, None]
-        places = torch.arange(self.k + 1, device=best.device)
+        positions = torch.arange(self.k + 1, device=best.device)
         is_truth = best_ids[:, None, :] == truth.ids[:, :, None]
         margins = 1 + (best[:, None, :] - true_scores[:, :, None])
 
-        # The last of the k + 1 counts only in place of the true label.
+        # The last of the k + 1 best scores counts only when it takes the true label's place among the first k.
         counts_last = is_truth.any(dim=2, keepdim=True)
-        if self.truth_competes:
+        if self.true_label_is_ranked:
             counts_last = counts_last & (margins > 0)
-        is_rival = ((places < k) | ((places == k) & counts_last)) & ~is_truth
+        is_rival = ((positions < k) | ((positions == k) & counts_last)) & ~is_truth
         margins = margins.where(is_rival, 0)
-        shares = (is_rival & self.is_active(margins)) * (truth.weights[:, :, None] / k.clamp(min=1))
-        rival_gradient = shares.sum(dim=1)
+        margin_weights = (is_rival & self.is_active(margins)) * (truth.weights[:, :, None] / k.clamp(min=1))
+        rival_gradient = margin_weights.sum(dim=1)
 
         def gradient(_: Tensor, ids: Tensor) -> Tensor:
             return ((ids[:, :, None] == best_ids[:, None, :]) * rival_gradient[:, None, :]).sum(dim=2)
 
-        return Solution((shares * margins).sum(dim=(1, 2)), -shares.sum(dim=2), gradient)
+        return Solution((margin_weights * margins).sum(dim=(1, 2)), -margin_weights.sum(dim=2), gradient)
 
 
 class L2(_TopKHinge):
-    """(1 - u_y + mean of the k largest of u - e_y)₊."""
+    """The top-k hinge (1 - u_y + mean of the k largest of u - e_y)₊. `l2_hinge_loss` is its functional form."""
 
     name = "l2"
 
@@ -59,7 +59,7 @@ class L2(_TopKHinge):
 
 
 class L3(_TopKHinge):
-    """The mean over the k largest v of u - e_y of (1 - u_y + v)₊."""
+    """The mean of (1 - u_y + v)₊ over the k largest entries v of u - e_y. `l3_hinge_loss` is its functional form."""
 
     name = "l3"
 
@@ -68,7 +68,7 @@ class L3(_TopKHinge):
 
 
 class L4(L2):
-    """(1 - u_y + mean of the k largest of u without y)₊."""
+    """The top-k hinge (1 - u_y + mean of the k largest of u without y)₊. `l4_hinge_loss` is its functional form."""
 
     name = "l4"
-    truth_competes = False
+    true_label_is_ranked = False

@@ -1,4 +1,4 @@
-"""Lk (eq. 11 of the paper) and ranked Lk."""
+"""The Lk loss (eq. 11 of the paper), and ranked Lk, which also rewards the order within the top k."""
 
 import math
 from collections.abc import Sequence
@@ -14,13 +14,19 @@ from topk_train.losses.view import ScoreView
 
 
 class Lk(Surrogate):
-    """max over m of {σ_m(u)/m + Σ_j w_j (1 - j/m)₊} - u_y, with σ_m the sum of the m best scores.
+    """The convex loss that is consistent for the top-k error. `lk_loss` is its functional form.
 
-    By default w is 1 at j = k, which is the paper's loss. `rank_weights` gives w_1 … w_k, up to a factor; the loss is
-    then consistent for top-j at every j with w_j > 0. The subgradient is uniform on the best m labels, less e_y.
+        loss = max over m of {σ_m(u)/m + Σ_j w_j (1 - j/m)₊} - u_y,  with σ_m the sum of the m best scores
 
-    For m ≥ k the bracket is 1 + (σ_m - Σ j w_j)/m, whose maximum is 1 + τ for the simplex threshold τ of that radius.
-    Smaller m are tried one by one; for the paper's loss m = 1 beats the others.
+    The subgradient is 1/m on each of the best m labels, minus e_y.
+
+    For m ≥ k the bracket is 1 + (σ_m - Σ j w_j)/m. Its maximum is 1 + τ, where τ is the simplex threshold of radius
+    Σ j w_j, so no sort is needed. Smaller m are tried one by one; for the paper's loss, m = 1 beats the others.
+
+    Args:
+        k: The number of labels shown.
+        rank_weights: w_1 … w_k, up to a factor. The loss is consistent for top-j at every j with w_j > 0. By default
+            only w_k is 1, which is the paper's loss.
     """
 
     k: int
@@ -29,10 +35,11 @@ class Lk(Surrogate):
         self.k = checked_k(k)
         self.name = "lk" if rank_weights is None else "lk_ranked"
         self.rank_weights = None if rank_weights is None else _normalised(rank_weights, self.k)
-        ranks = dict(enumerate(self.rank_weights, 1)) if self.rank_weights else {self.k: 1.0}
-        self.radius = sum(j * weight for j, weight in ranks.items())
-        small_sets = range(1, self.k + 1 if self.rank_weights else 2)
-        self.bonuses = [sum(weight * max(0, 1 - j / m) for j, weight in ranks.items()) for m in small_sets]
+        weight_of_rank = dict(enumerate(self.rank_weights, 1)) if self.rank_weights else {self.k: 1.0}
+        self.radius = sum(j * weight for j, weight in weight_of_rank.items())
+        small_sizes = range(1, self.k + 1 if self.rank_weights else 2)
+        # These are the terms Σ_j w_j (1 - j/m)₊ of the set sizes m that are tried one by one.
+        self.bonuses = [sum(weight * max(0, 1 - j / m) for j, weight in weight_of_rank.items()) for m in small_sizes]
 
     def keep(self, capacity: int) -> CandidateRule:
         return CandidateRule(max(capacity, self.k + 1), self.radius, 1.0)
@@ -40,24 +47,34 @@ class Lk(Surrogate):
     def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         best, best_ids = (view.subset or view).top(len(self.bonuses))
         sizes = torch.arange(1, len(self.bonuses) + 1, device=best.device)
-        small_value, last = (best.cumsum(dim=1) / sizes + best.new_tensor(self.bonuses)).max(dim=1, keepdim=True)
+        brackets = best.cumsum(dim=1) / sizes + best.new_tensor(self.bonuses)
+        small_value, last_position = brackets.max(dim=1, keepdim=True)
         small_floor = small_value[:, 0] - 1
         floor = simplex_threshold(view, self.radius, at_least=small_floor)
-        is_wide = (floor > small_floor)[:, None]
+        large_set_wins = (floor > small_floor)[:, None]
 
-        # The chosen set is all that lies above a level, and the ties at that level up to an id.
-        level = torch.where(is_wide, floor[:, None], best.gather(1, last))
-        last_id = best_ids.gather(1, last).masked_fill(is_wide, -1)
-        share = 1 / torch.where(is_wide, view.tail(floor)[1][:, None], last + 1)
+        # The best m labels are those above `level`, and those that tie at `level` with an id up to `last_id`.
+        level = torch.where(large_set_wins, floor[:, None], best.gather(1, last_position))
+        last_id = best_ids.gather(1, last_position).masked_fill(large_set_wins, -1)
+        probability = 1 / torch.where(large_set_wins, view.tail(floor)[1][:, None], last_position + 1)
 
         def predict(scores: Tensor, ids: Tensor) -> Tensor:
-            return ((scores > level) | ((scores == level) & (ids <= last_id))) * share
+            return ((scores > level) | ((scores == level) & (ids <= last_id))) * probability
 
         return fenchel_young(1 + floor, predict, truth, true_scores, floor)
 
 
 def ranked_lk(k: int, top1_weight: float = 0.5, rank_weights: Sequence[float] | None = None) -> Lk:
-    """Ranked Lk with the given weights, or else with `top1_weight` on top-1 and the rest on top-k."""
+    """Build an `Lk` that rewards the order within the top k too.
+
+    Args:
+        k: The number of labels shown.
+        top1_weight: The weight of top-1, from 0 to 1. Top-k gets the rest.
+        rank_weights: Weights for all of top-1 … top-k, in place of `top1_weight`.
+
+    >>> ranked_lk(k=3, top1_weight=0.25).rank_weights
+    [0.25, 0.0, 0.75]
+    """
     if rank_weights is None:
         if not 0 <= top1_weight <= 1:
             raise UserError(f"top1_weight must be in [0, 1], got {top1_weight}")

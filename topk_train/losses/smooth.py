@@ -1,4 +1,4 @@
-"""Smooth Lk: ε·H(p) is added inside the supremum of the paper's eq. 10.
+"""Two smooth forms of Lk, which add ε times an entropy H(p) inside the supremum of the paper's eq. 10.
 
 With z = clip(u - t, 0, 1) the projection of u onto {0 ≤ z ≤ 1, Σ z = k}, and r = u - z, Lk is 1 + max(r) - u_y.
 The smoothers soften that maximum. Both are convex, smooth and top-k consistent for every ε > 0.
@@ -15,11 +15,11 @@ from topk_train.losses.surrogate import Solution, Surrogate, Targets, checked_k,
 from topk_train.losses.thresholds import capped_threshold, simplex_threshold
 from topk_train.losses.view import ScoreView
 
-HEAD_START = 32  # Scores beyond k that the dense smoother solves on first, to spare passes over all of them.
+WARM_START_SCORES = 32  # EntropyLk first solves on the best k + this many scores, which saves passes over all.
 
 
 def _residual(scores: Tensor, threshold: Tensor) -> Tensor:
-    """u - clip(u - t, 0, 1), in a form that is right at -inf too."""
+    """Compute r = u - clip(u - t, 0, 1) for each row's threshold t, in a form that is also right for u = -inf."""
     return torch.maximum(torch.minimum(scores, threshold.to(scores.dtype)[:, None]), scores - 1)
 
 
@@ -33,12 +33,17 @@ class _SmoothedLk(Surrogate):
 
 
 class EntropyLk(_SmoothedLk):
-    """1 + ε·logsumexp(r/ε) - u_y, with the dense gradient softmax(r/ε) - e_y."""
+    """Lk smoothed with Shannon entropy: 1 + ε·logsumexp(r/ε) - u_y, with the dense gradient softmax(r/ε) - e_y.
+
+    Args:
+        k: The number of labels shown.
+        smoothing: ε, above 0.
+    """
 
     name = "lk_smooth"
 
     def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
-        view.start_from_best(self.k + HEAD_START)
+        view.start_from_best(self.k + WARM_START_SCORES)
         threshold = capped_threshold(view, self.k)
         largest = threshold.clamp(min=-1).to(view.dtype)[:, None]
 
@@ -47,15 +52,19 @@ class EntropyLk(_SmoothedLk):
 
         partition = view.total(lambda scores: exponentials(scores).sum(dim=1))
         conjugate = 1 + largest[:, 0] + self.smoothing * partition.log()
-        share = partition.reciprocal().to(view.dtype)[:, None]
-        return fenchel_young(conjugate, lambda scores, _: exponentials(scores).mul_(share), truth, true_scores)
+        normaliser = partition.reciprocal().to(view.dtype)[:, None]
+        return fenchel_young(conjugate, lambda scores, _: exponentials(scores).mul_(normaliser), truth, true_scores)
 
 
 class QuadraticLk(_SmoothedLk):
-    """1 + ⟨p̂, r⟩ + ε(1 - ‖p̂‖²)/2 - u_y, with the sparse p̂ = (r - s)₊/ε.
+    """Lk smoothed with a quadratic: 1 + ⟨p̂, r⟩ + ε(1 - ‖p̂‖²)/2 - u_y, with the sparse gradient p̂ - e_y.
 
-    Σ (r - s)₊ is the larger of Σ (u - s)₊ - k and Σ (u - 1 - s)₊, so s = max(τ(k + ε), τ(ε) - 1) in terms of simplex
-    thresholds, and no score at or under s plays a part.
+    Here p̂ = (r - s)₊/ε, and the floor s makes it sum to 1. Σ (r - s)₊ is the larger of Σ (u - s)₊ - k and
+    Σ (u - 1 - s)₊, so s = max(τ(k + ε), τ(ε) - 1) for the simplex threshold τ. No score at or under s plays a part.
+
+    Args:
+        k: The number of labels shown.
+        smoothing: ε, above 0.
     """
 
     name = "lk_sparse"

@@ -1,4 +1,7 @@
-"""Where scores come from: a matrix, or a product that is computed a tile at a time."""
+"""Sources of scores for a loss: a stored matrix, or a matrix product that is computed a tile at a time.
+
+A tile holds the scores of all rows for a run of consecutive labels.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -9,43 +12,52 @@ from torch.nn.functional import embedding
 
 from topk_train.kernels.candidates import CandidateRule, Candidates, Tile, find_candidates
 
-CPU_TILE_SCORES = 2**20  # Stays in the last-level cache between the product and the scan.
+CPU_TILE_SCORES = 2**20  # A tile of this size stays in the last-level cache between the product and the scan.
 GPU_TILE_SCORES = 2**24
 
 
 def working_dtype(*tensors: Tensor) -> torch.dtype:
+    """Return the dtype that losses compute in: float64 if any of the tensors has it, and otherwise float32."""
     return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
 
 
 class ScoreSource(ABC):
-    """The scores of some rows for the labels `first` … `first + width - 1`."""
+    """Supplies a batch's scores for the labels `first` … `first + width - 1`, which may be one rank's shard.
+
+    A "column" is a label id minus `first`.
+    """
 
     dtype: torch.dtype
     first = 0
     width: int
-    is_exact = True  # If not, `candidates` is all that a loss gets to see.
+    is_exact = True  # When this is False, a loss sees the `candidates` alone and never asks for all scores.
 
     @abstractmethod
     def tiles(self, rows: Tensor | None = None) -> Iterator[Tile]:
-        """At least one tile, of all rows or of the given ones. A tile is valid until the next is asked for."""
+        """Yield at least one tile, for `rows` or else for all rows. The next tile may overwrite the last."""
 
     @abstractmethod
-    def _scores_at(self, rows: Tensor, columns: Tensor) -> Tensor: ...
+    def _scores_at(self, rows: Tensor, columns: Tensor) -> Tensor:
+        """Return the score of each (rows[i], columns[i]) pair."""
 
     def candidates(self, keep: CandidateRule) -> Candidates:
+        """Find each row's best scores under the rule `keep`."""
         return find_candidates(self.tiles(), keep._replace(size=min(keep.size, self.width + 1)))
 
     def holds(self, ids: Tensor) -> Tensor:
+        """Return, for each label id, whether this source has its scores."""
         return (ids >= self.first) & (ids < self.first + self.width)
 
     def scores_of(self, ids: Tensor) -> Tensor:
-        """The scores of (rows, any) label ids; 0 for an id that lies elsewhere."""
+        """Look up the scores of label `ids`, shape (rows, any). An id that this source does not hold gets 0."""
         scores = torch.zeros_like(ids, dtype=self.dtype)
-        rows, places = self.holds(ids).nonzero(as_tuple=True)
-        return scores.index_put_((rows, places), self._scores_at(rows, ids[rows, places] - self.first))
+        rows, positions = self.holds(ids).nonzero(as_tuple=True)
+        return scores.index_put_((rows, positions), self._scores_at(rows, ids[rows, positions] - self.first))
 
 
 class MatrixSource(ScoreSource):
+    """Scores that are already stored as a (rows, labels) tensor."""
+
     def __init__(self, scores: Tensor) -> None:
         self.dtype = working_dtype(scores)
         self.scores = scores.to(self.dtype)
@@ -59,7 +71,15 @@ class MatrixSource(ScoreSource):
 
 
 class LinearSource(ScoreSource):
-    """hidden · weightᵀ + bias. `tile_scores` bounds the size of a tile; math.inf builds all scores at once."""
+    """The scores hidden · weightᵀ + bias, computed a tile at a time.
+
+    Args:
+        hidden: Shape (rows, dim).
+        weight: The vectors of this source's labels, shape (width, dim).
+        bias: Shape (width,).
+        first: The label id of `weight[0]`.
+        tile_scores: The most scores in a tile. With math.inf, all scores are computed once and kept.
+    """
 
     def __init__(
         self,
@@ -76,33 +96,33 @@ class LinearSource(ScoreSource):
         self.bias = None if bias is None else bias.detach()
         self.first, self.width = first, len(weight)
         self.tile_scores = tile_scores or (CPU_TILE_SCORES if hidden.is_cpu else GPU_TILE_SCORES)
-        self._whole: Tensor | None = None
+        self._all_scores: Tensor | None = None
 
     def tiles(self, rows: Tensor | None = None) -> Iterator[Tile]:
-        if self._whole is not None:
-            yield self.first, self._whole if rows is None else self._whole[rows]
+        if self._all_scores is not None:
+            yield self.first, self._all_scores if rows is None else self._all_scores[rows]
             return
         hidden = self.hidden if rows is None else self.hidden[rows]
-        # A half-precision table is widened a tile at a time, so its tiles are bounded too.
-        height = max(1, len(hidden), 0 if self.weight.dtype == self.dtype else hidden.shape[1])
-        step = max(1, int(min(self.width, max(64, self.tile_scores / height))))
-        buffer = hidden.new_empty(len(hidden) * step)
-        for start in range(0, max(1, self.width), step):
-            weight = self.weight[start : start + step].to(self.dtype)
+        # A half-precision weight is converted a tile at a time, so the converted part has to fit in a tile too.
+        values_per_label = max(1, len(hidden), 0 if self.weight.dtype == self.dtype else hidden.shape[1])
+        labels_per_tile = max(1, int(min(self.width, max(64, self.tile_scores / values_per_label))))
+        buffer = hidden.new_empty(len(hidden) * labels_per_tile)
+        for start in range(0, max(1, self.width), labels_per_tile):
+            weight = self.weight[start : start + labels_per_tile].to(self.dtype)
             tile = torch.mm(hidden, weight.T, out=buffer[: len(hidden) * len(weight)].view(len(hidden), len(weight)))
             if self.bias is not None:
-                tile += self.bias[start : start + step]
-            if rows is None and step >= self.width:
-                self._whole = tile
+                tile += self.bias[start : start + labels_per_tile]
+            if rows is None and labels_per_tile >= self.width:
+                self._all_scores = tile
             yield self.first + start, tile
 
     def _scores_at(self, rows: Tensor, columns: Tensor) -> Tensor:
-        if self._whole is not None:
-            return self._whole[rows, columns]
+        if self._all_scores is not None:
+            return self._all_scores[rows, columns]
         # Soft targets can be as wide as the label set, so gather a bounded number of vectors at a time.
-        step = max(1, CPU_TILE_SCORES // self.hidden.shape[1])
+        pairs_per_chunk = max(1, CPU_TILE_SCORES // self.hidden.shape[1])
         parts = [
             embedding(some_rows, self.hidden).mul_(embedding(labels, self.weight)).sum(dim=1)
-            for some_rows, labels in zip(rows.split(step), columns.split(step), strict=True)
+            for some_rows, labels in zip(rows.split(pairs_per_chunk), columns.split(pairs_per_chunk), strict=True)
         ]
         return torch.cat(parts) if self.bias is None else torch.cat(parts) + self.bias[columns].to(self.dtype)

@@ -1,4 +1,4 @@
-"""Checks a caller's targets and brings their forms to one."""
+"""Checks a caller's targets and converts each accepted form to `Targets`."""
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ def _first_row(is_bad: Tensor) -> int:
 
 
 def _from_ids(ids: Tensor, num_labels: int, ignore_index: int) -> Targets:
+    """Convert label ids of shape (rows, most labels), padded with `ignore_index`."""
     is_label = ids != ignore_index
     if (is_outside := is_label & ((ids < 0) | (ids >= num_labels))).any():
         raise UserError(
@@ -30,6 +31,7 @@ def _from_ids(ids: Tensor, num_labels: int, ignore_index: int) -> Targets:
 
 
 def _from_weights(weights: Tensor) -> Targets:
+    """Convert a bool mask or float weights of shape (rows, labels)."""
     if weights.requires_grad:
         raise UserError("a soft target gets no gradient here; pass target.detach()")
     if (is_bad := ~(weights.isfinite() & (weights >= 0))).any():
@@ -40,9 +42,14 @@ def _from_weights(weights: Tensor) -> Targets:
 
 
 def to_truth(target: Tensor, batch: torch.Size, num_labels: int, ignore_index: int, average: bool) -> Targets:
-    """Accepts an id a row, several ids a row, a bool mask over the labels, or float weights over them.
+    """Convert a caller's `target` to `Targets`, with the batch axes flattened.
 
-    With `average`, a row's labels share a weight of 1. Float weights are used as they are.
+    Args:
+        target: One id a row, several ids a row, a bool mask over the labels, or float weights over them.
+        batch: The shape of the scores without their last axis.
+        num_labels: The length of that last axis.
+        ignore_index: The id that stands for no label.
+        average: Whether a row's labels share a weight of 1. Float weights are always used as they are.
     """
     rows = batch.numel()
     if target.is_floating_point() or target.dtype == torch.bool:
@@ -64,4 +71,5 @@ def to_truth(target: Tensor, batch: torch.Size, num_labels: int, ignore_index: i
 
 
 def averaged(truth: Targets) -> Targets:
+    """Divide each row's weights by its number of true labels."""
     return Targets(truth.ids, truth.weights / (truth.ids >= 0).sum(dim=1, keepdim=True).clamp(min=1))

@@ -1,6 +1,6 @@
-"""A batch's scores as a surrogate sees them: through maxima, sums and counts alone.
+"""The interface through which a loss reads a batch's scores: maxima, sums and counts for each row.
 
-That is what lets one formula serve a dense matrix, a buffer of candidates, a stream of tiles and a set of shards.
+With it, one formula serves a dense matrix, a buffer of candidates, a stream of tiles and labels sharded over ranks.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -12,21 +12,31 @@ from torch import Tensor
 from topk_train.kernels.candidates import CandidateRule, best_first, find_candidates
 from topk_train.parallel.ranks import ALONE, Ranks
 
-# (rows, labels) scores and their ids. Among equal scores, ids increase along a row and from block to block.
+# A block is (rows, labels) scores with their label ids.
+# Among equal scores, ids increase along a row and from block to block.
 Block = tuple[Tensor, Tensor]
 
 
 class ScoreView:
-    """Scores less their row's `peak`, so that rounding cannot empty a set such as {u > max - 1}."""
+    """A batch's scores, centred by subtracting each row's maximum, `peak`.
+
+    Centring keeps rounding from emptying a set such as {u > max - 1} when the scores are large.
+
+    Args:
+        read: Returns this rank's blocks of scores. It is called once for each pass over them.
+        ranks: The processes that hold the other labels. All must call each method together.
+        dtype: The dtype of the centred scores.
+        centred: With False, `peak` is 0 and the scores stay as they are.
+    """
 
     def __init__(
         self, read: Callable[[], Iterable[Block]], ranks: Ranks, dtype: torch.dtype, *, centred: bool = True
     ) -> None:
         self.ranks = ranks
         self.dtype = dtype
-        self.subset: ScoreView | None = None  # The best few scores: a head start for thresholds.
+        self.subset: ScoreView | None = None  # `start_from_best` puts the best few scores here.
         self._read = read
-        self._only: Block | None = None
+        self._single_block: Block | None = None
         peaks = []
         for block in read():
             scores = block[0]
@@ -34,23 +44,25 @@ class ScoreView:
         peak = ranks.max(reduce(torch.maximum, peaks).to(dtype))
         self.peak = peak.masked_fill(peak == -torch.inf, 0) if centred else torch.zeros_like(peak)
         if len(peaks) == 1:
-            self._only = (self.centre(block[0]), block[1])
+            self._single_block = (self.centre(block[0]), block[1])
 
     def centre(self, scores: Tensor) -> Tensor:
+        """Subtract each row's `peak` from raw scores of shape (rows, any)."""
         return scores.to(self.dtype) - self.peak[:, None]
 
     def blocks(self) -> Iterator[Block]:
-        if self._only is not None:
-            yield self._only
+        """Yield this rank's centred scores with their ids, a block at a time."""
+        if self._single_block is not None:
+            yield self._single_block
         else:
             yield from ((self.centre(scores), ids) for scores, ids in self._read())
 
     def total(self, per_row: Callable[[Tensor], Tensor]) -> Tensor:
-        """Add up, over blocks and ranks and in float64, a function from a block's scores to sums per row."""
+        """Sum `per_row(scores)` over all blocks and ranks, in float64. `per_row` reduces a block's label axis."""
         return self.ranks.sum(reduce(torch.add, (per_row(scores).double() for scores, _ in self.blocks())))
 
     def tail(self, level: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum and the count of each row's scores above its level."""
+        """Return the sum and the count of each row's scores above its `level`. All three have shape (rows,)."""
 
         def per_row(scores: Tensor) -> Tensor:
             above = scores > level.to(self.dtype)[:, None]
@@ -60,16 +72,19 @@ class ScoreView:
         return sums[0], sums[1]
 
     def start_from_best(self, count: int) -> None:
-        """Spend one pass on finding a `subset`, which spares thresholds most of theirs."""
+        """Store the best `count` scores as `subset`. Thresholds are solved on it first, which saves passes over all."""
         best = self.top(count)
         self.subset = ScoreView(lambda: [best], ALONE, torch.float64, centred=False)
 
     def top(self, count: int) -> Block:
-        """The best `count` scores in order, with their ids; ties go to the lowest id; the padding is -inf."""
+        """Return each row's best `count` scores and their ids, best first, over all ranks.
+
+        Both have shape (rows, count). Ties go to the lowest id, and the padding is -inf with id -1.
+        """
         tops = (_block_top(scores, ids, count) for scores, ids in self.blocks())
         scores, ids = reduce(lambda a, b: _merge([a[0], b[0]], [a[1], b[1]], count), tops)
         if self.ranks.size > 1:
-            # One exchange for both: a float64 holds any id exactly.
+            # A float64 holds any id exactly, so one exchange carries both the scores and the ids.
             parts = self.ranks.gather(torch.stack([scores.double(), ids.double()]))
             scores, ids = _merge([part[0] for part in parts], [part[1].long() for part in parts], count=count)
         return scores.double(), ids
@@ -82,9 +97,9 @@ def _merge(scores: list[Tensor], ids: list[Tensor], count: int) -> Block:
 def _block_top(scores: Tensor, ids: Tensor, count: int) -> Block:
     ids = ids.expand_as(scores)
     if count == 1 and scores.shape[1]:
-        best, places = scores.max(dim=1, keepdim=True)
-        return best, ids.gather(1, places)
+        best, positions = scores.max(dim=1, keepdim=True)
+        return best, ids.gather(1, positions)
     if scores.shape[1] > 2 * count:
-        scores, places, _ = find_candidates([(0, scores)], CandidateRule(count))
-        ids = ids.gather(1, places.clamp(min=0)).masked_fill(places < 0, -1)
+        scores, positions, _ = find_candidates([(0, scores)], CandidateRule(count))
+        ids = ids.gather(1, positions.clamp(min=0)).masked_fill(positions < 0, -1)
     return best_first(scores, ids, count)

@@ -1,4 +1,4 @@
-"""Sums and counts over top-k ids. They add up across batches and ranks, and are divided only at the end."""
+"""Metrics of top-k predictions. They are kept as sums, which add up across batches and ranks, until the end."""
 
 from topk_train.metrics.hits import drop_pairs, find_hits
 from topk_train.metrics.per_label import LabelMetrics

@@ -6,7 +6,14 @@ from topk_train.ragged import Ragged
 
 
 def find_hits(top_ids: np.ndarray, truth: Ragged) -> np.ndarray:
-    """Whether each of the (rows, width) ids is in its row of `truth`. The padding id -1 never is.
+    """Mark the predicted labels that are true.
+
+    Args:
+        top_ids: Predicted label ids, shape (rows, width). The padding id -1 is never a hit.
+        truth: Each row's true label ids.
+
+    Returns:
+        A bool array of shape (rows, width).
 
     >>> find_hits(np.array([[2, 0], [1, -1]]), Ragged.from_lists([[0], []])).tolist()
     [[False, True], [False, False]]
@@ -15,6 +22,7 @@ def find_hits(top_ids: np.ndarray, truth: Ragged) -> np.ndarray:
         raise ValueError(
             f"top_ids must be integers of shape ({len(truth)}, k), got {top_ids.dtype} of shape {top_ids.shape}"
         )
+    # Each (row, id) pair becomes one 64-bit key, so that one set lookup serves all rows.
     row_keys = np.arange(len(truth), dtype=np.int64) << 32
     return np.isin(row_keys[:, None] + top_ids.astype(np.int64), np.repeat(row_keys, truth.lengths) + truth.ids)
 

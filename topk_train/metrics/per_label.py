@@ -1,4 +1,4 @@
-"""Results by label: macro averages, coverage, and buckets from the tail to the head."""
+"""Metrics by label: macro averages, coverage, and totals for groups of rare and of frequent labels."""
 
 from itertools import pairwise
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from topk_train.metrics.hits import find_hits
 from topk_train.ragged import Ragged
 
-BUCKET_STARTS = (0, 1, 2, 5, 20, 100, 1000)  # In training rows per label.
+BUCKET_STARTS = (0, 1, 2, 5, 20, 100, 1000)  # A label's number of training rows decides its bucket.
 
 
 def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
@@ -20,6 +20,15 @@ class LabelMetrics:
 
     `sums` is (3, labels + 1); its last column pools the true labels that the model cannot know. To combine ranks, add
     up their `sums` and assign the total back.
+
+    Args:
+        k: The number of labels shown.
+        label_counts: Each label's number of training rows, shape (labels,).
+
+    >>> metrics = LabelMetrics(k=1, label_counts=np.array([9, 1]))
+    >>> metrics.update(np.array([[0], [0]]), Ragged.from_lists([[0], [1]]))
+    >>> metrics.compute()["macro_r@1"]
+    0.5
     """
 
     def __init__(self, k: int, label_counts: np.ndarray) -> None:
@@ -28,6 +37,7 @@ class LabelMetrics:
         self.sums = np.zeros((3, len(label_counts) + 1))
 
     def update(self, top_ids: np.ndarray, truth: Ragged) -> None:
+        """Add a batch. `top_ids` has shape (rows, width), best first, with -1 for no label."""
         top_ids = np.asarray(top_ids)[:, : self.k]
         true, shown, hit = self.sums
         np.add.at(hit, top_ids[find_hits(top_ids, truth)], 1.0)
@@ -35,7 +45,7 @@ class LabelMetrics:
         np.add.at(true, np.minimum(truth.ids, len(self.label_counts)), 1.0)
 
     def per_label(self) -> dict[str, np.ndarray]:
-        """Columns with one entry for each of the model's labels that was true or shown, in id order."""
+        """Return columns of counts and metrics, with an entry for each label that was true or shown, in id order."""
         ids = np.flatnonzero(self.sums[0, :-1] + self.sums[1, :-1])
         true, shown, hits = self.sums[:, ids].astype(np.int64)
         return {
@@ -50,7 +60,7 @@ class LabelMetrics:
         }
 
     def compute(self) -> dict[str, float]:
-        """Means over the model's labels that are true in some row, so that they do not depend on what was shown."""
+        """Return the macro averages over the labels that are true in some row, and the share of labels ever shown."""
         columns = self.per_label()
         present = columns["true"] > 0
 
@@ -66,7 +76,7 @@ class LabelMetrics:
         }
 
     def buckets(self) -> list[dict[str, Any]]:
-        """Totals for labels grouped by their training rows, tail first. Groups with nothing to count are left out."""
+        """Return totals for labels grouped by their training rows, rarest first, without the groups that are empty."""
         groups = [("unknown", 0, self.sums[:, -1])]
         for start, stop in pairwise((*BUCKET_STARTS, np.inf)):
             name = f"{start}+" if stop == np.inf else str(start) if stop == start + 1 else f"{start}-{stop - 1}"

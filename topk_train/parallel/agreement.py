@@ -1,4 +1,4 @@
-"""Checks what the ranks of a job take for granted of each other, which would otherwise go wrong silently."""
+"""Checks that all ranks of a job see the same folder, settings and data. A mismatch would otherwise go unnoticed."""
 
 import hashlib
 import json
@@ -13,6 +13,7 @@ from topk_train.parallel.ranks import Ranks
 
 
 def check_shared_folder(folder: Path, ranks: Ranks, device: torch.device) -> None:
+    """Raise a `UserError` on every rank unless all of them see a file that rank 0 writes in `folder`."""
     if ranks.size == 1:
         return
     number = secrets.randbits(62)
@@ -30,7 +31,7 @@ def check_shared_folder(folder: Path, ranks: Ranks, device: torch.device) -> Non
 
 
 def check_same(facts: dict[str, Any], ranks: Ranks, device: torch.device) -> None:
-    """All ranks must give the same JSON values; the message names the first key whose value differs."""
+    """Raise a `UserError` unless all ranks pass the same JSON values. It names the first key that differs."""
     if ranks.size == 1:
         return
     digests = [hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest() for value in facts.values()]

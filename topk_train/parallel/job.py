@@ -1,4 +1,4 @@
-"""Joins the job that a launcher has started."""
+"""Joins this process to the job that a launcher has started, and picks its device."""
 
 import itertools
 import os
@@ -16,46 +16,49 @@ from topk_train.parallel.placement import LOOPBACK, Placement, check_placement, 
 from topk_train.parallel.ranks import Ranks
 
 _stores: dict[Placement, dist.Store] = {}
-_meetings = itertools.count()  # A process may join several jobs in turn, and no two may share keys in the store.
+_store_prefixes = itertools.count()  # A process may join several jobs in turn, and no two may share keys in the store.
 
 
 def _open_store(placement: Placement, timeout: timedelta) -> dist.Store:
+    """Connect to the key-value store through which the ranks find each other."""
     if FOLDER_VARIABLE in os.environ:
         return dist.FileStore(os.path.join(os.environ[FOLDER_VARIABLE], "store"), -1)
     if placement.launcher == "torchrun":
         return next(dist.rendezvous("env://", timeout=timeout))[0]
     host, port = meeting_point(placement)
     is_first = placement.rank == 0
-    # By itself, the store listens on every interface.
+    # The store would listen on every interface, so a job on one machine gives it a socket on loopback.
     listener = socket.create_server((host, port)).detach() if is_first and host == LOOPBACK else None
     return dist.TCPStore(host, port, placement.size, is_first, timeout, master_listen_fd=listener)
 
 
-def _meet(placement: Placement, timeout_minutes: float) -> dist.Store:
+def _new_prefixed_store(placement: Placement, timeout_minutes: float) -> dist.Store:
+    """Return the job's store with a fresh set of keys. All ranks must call this equally often."""
     timeout, attempt = timedelta(minutes=timeout_minutes), os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
     if placement not in _stores:
         _stores[placement] = _open_store(placement, timeout)
     store = _stores[placement]
     store.set_timeout(timeout)
-    return dist.PrefixStore(f"topk_train/{attempt}/{next(_meetings)}", store)
+    return dist.PrefixStore(f"topk_train/{attempt}/{next(_store_prefixes)}", store)
 
 
 def text_of_first(text: str, placement: Placement | None, timeout_minutes: float) -> str:
-    """Rank 0's `text`. All ranks call this, and need not have joined the job."""
+    """Return rank 0's `text` on every rank. All ranks call this, and need not have joined the job yet."""
     if placement is None or placement.size == 1:
         return text
-    store = _meet(placement, timeout_minutes)
+    store = _new_prefixed_store(placement, timeout_minutes)
     if placement.rank == 0:
         store.set("text", os.fsencode(text))  # type: ignore[arg-type]
     return os.fsdecode(store.get("text"))
 
 
 def is_lost_contact(error: BaseException) -> bool:
-    """Whether a collective or a meeting has failed, which is how a rank learns of the death of another."""
+    """Return whether `error` is a failed collective or rendezvous, which is how a rank learns that another died."""
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))
 
 
 def own_gpu(device: torch.device, placement: Placement | None, visible: int) -> torch.device:
+    """Return the GPU that this rank should use, given the configured `device` and the number of `visible` GPUs."""
     if placement is None or placement.size == 1:
         return torch.device("cuda", device.index or 0)
     if placement.launcher == "srun" and visible == 1:  # `--gpus-per-task=1` shows each task its own GPU alone.
@@ -68,7 +71,7 @@ def own_gpu(device: torch.device, placement: Placement | None, visible: int) -> 
 
 
 def keep_to_loopback() -> None:
-    """The backends listen on the interface of the host's name, where other machines could reach them."""
+    """Make gloo and NCCL listen on loopback. By default they use an interface that other machines can reach."""
     if names := [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", names[0])
         os.environ.setdefault("NCCL_SOCKET_IFNAME", names[0])
@@ -78,7 +81,17 @@ def keep_to_loopback() -> None:
 def join_job(
     device: torch.device, devices: int, nodes: int, timeout_minutes: float = 30
 ) -> Iterator[tuple[Ranks, torch.device]]:
-    """This process's place among `devices` × `nodes` ranks, and its own device. A process group that exists is used."""
+    """Set up `torch.distributed` for the duration of the block. An existing process group is used as it is.
+
+    Args:
+        device: The configured device.
+        devices: The expected number of processes on each node.
+        nodes: The expected number of nodes.
+        timeout_minutes: How long to wait for the other ranks, at the start and in each collective.
+
+    Yields:
+        The job's `Ranks`, and the device of this process.
+    """
     placement, has_group = find_placement(), dist.is_available() and dist.is_initialized()
     if placement is None and has_group:
         placement = Placement("the caller", dist.get_rank(), dist.get_world_size(), dist.get_rank() % devices, None)
@@ -92,11 +105,11 @@ def join_job(
         keep_to_loopback()
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=_meet(placement, timeout_minutes),
+        store=_new_prefixed_store(placement, timeout_minutes),
         rank=placement.rank,
         world_size=placement.size,
         timeout=timedelta(minutes=timeout_minutes),
     )
     yield Ranks.world(), device
-    # Not after an error: NCCL would wait here for ranks that are inside a collective.
+    # This is skipped after an error, as NCCL would wait here for ranks that are inside a collective.
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Starts the ranks of a job on this machine, and ends them together. Needs no torch.
+"""Starts the ranks of a job on this machine, and ends them together. It does not import torch.
 
 Lightning's launcher reruns the command line, so that each rank would repeat a whole multirun. torchrun answers a user's
 mistake with a traceback, listens on every interface, and leaves its workers running when it is killed.
@@ -17,31 +17,31 @@ from pathlib import Path
 from topk_train.errors import UserError
 from topk_train.parallel.signals import STOP_SIGNALS, Preempted, catch_stop_signals
 
-FOLDER_VARIABLE = "TOPK_TRAIN_JOB_FOLDER"  # Private to the job; there the ranks meet, and leave their last words.
+FOLDER_VARIABLE = "TOPK_TRAIN_JOB_FOLDER"  # Names a private folder for the job's store and its failure reports.
 STOP_CODES = [128 + number for number in STOP_SIGNALS]
 POLL_SECONDS = 0.05
-GRACE_SECONDS = 60  # For rank 0 to close its loggers, once another rank has saved and left.
+GRACE_SECONDS = 60  # Once another rank has saved and exited, rank 0 has this long to close its loggers.
 
 
 class RankCrashed(Exception):
-    """A bug in a rank; the message is its traceback."""
+    """A rank raised an unexpected exception. The message is its traceback."""
 
 
 def receive_task() -> str:
-    """In a rank: the launcher's message. From now on the rank ends when the launcher does, even by SIGKILL."""
+    """Read the launcher's task, in a rank. From then on the rank ends when the launcher does, even by SIGKILL."""
     with open(0, encoding="utf-8", closefd=False) as pipe:
         task = pipe.readline()
 
-    def follow_launcher() -> None:
-        os.read(0, 1)
+    def exit_with_launcher() -> None:
+        os.read(0, 1)  # This returns only when the launcher's end of the pipe closes.
         os._exit(1)
 
-    threading.Thread(target=follow_launcher, daemon=True).start()
+    threading.Thread(target=exit_with_launcher, daemon=True).start()
     return task
 
 
 def report_failure(text: str, *, is_mistake: bool) -> None:
-    """In a rank: leave a user's mistake or a traceback to the launcher, which shows the first one alone."""
+    """Record a rank's failure for the launcher, which shows only the earliest. `is_mistake` marks a `UserError`."""
     folder = Path(os.environ[FOLDER_VARIABLE])
     draft = folder / f"draft-{os.getpid()}"
     draft.write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -49,7 +49,7 @@ def report_failure(text: str, *, is_mistake: bool) -> None:
 
 
 def _wait(ranks: Sequence[subprocess.Popen]) -> list[int | None]:
-    """The exit codes, as soon as all ranks have ended or one has failed."""
+    """Wait until all ranks have ended or one has failed, and return their exit codes (None for one still running)."""
     deadline = None
     while True:
         codes = [rank.poll() for rank in ranks]
@@ -62,8 +62,8 @@ def _wait(ranks: Sequence[subprocess.Popen]) -> list[int | None]:
         time.sleep(POLL_SECONDS)
 
 
-def _failure(codes: list[int | None], received: list[int], folder: Path) -> BaseException:
-    """The cause, and not the errors of the ranks that then lost their peer."""
+def _root_cause(codes: list[int | None], received: list[int], folder: Path) -> BaseException:
+    """Return the exception for what ended the job, and not for the errors of the ranks that then lost their peer."""
     reports = sorted(folder.glob("failure-*"))
     if reports and reports[0].suffix == ".mistake":
         return UserError(reports[0].read_text(encoding="utf-8"))
@@ -78,7 +78,16 @@ def _failure(codes: list[int | None], received: list[int], folder: Path) -> Base
 
 
 def launch(command: Sequence[str], size: int, task: str) -> None:
-    """Run `command` as `size` ranks, each of which calls `receive_task` for `task`, a line of text."""
+    """Run `command` as `size` ranks, forward stop signals to them, and wait until they end.
+
+    Each rank gets `task`, a line of text, by calling `receive_task`.
+
+    Raises:
+        UserError: A rank reported a user's mistake.
+        Preempted: A signal stopped the job.
+        RankCrashed: A rank raised another exception.
+        ChildProcessError: A rank died without a report.
+    """
     ranks: list[subprocess.Popen] = []
     received: list[int] = []
 
@@ -96,7 +105,7 @@ def launch(command: Sequence[str], size: int, task: str) -> None:
             for number in map(str, range(size)):
                 env = shared | {"RANK": number, "LOCAL_RANK": number}
                 ranks.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=env))
-            if received:  # Some ranks were not yet there to hear it.
+            if received:  # A signal came before all ranks had started, so some of them missed it.
                 raise Preempted(received[0])
             for rank in ranks:
                 assert rank.stdin is not None
@@ -111,4 +120,4 @@ def launch(command: Sequence[str], size: int, task: str) -> None:
                 rank.communicate()
             release()
         if any(codes):
-            raise _failure(codes, received, Path(folder))
+            raise _root_cause(codes, received, Path(folder))

@@ -1,4 +1,4 @@
-"""Reads a process's place in a job from the variables that its launcher has set. Needs no torch."""
+"""Reads a process's place in a job from the environment variables of its launcher. It does not import torch."""
 
 import os
 import subprocess
@@ -7,21 +7,31 @@ from dataclasses import dataclass
 from topk_train.errors import UserError
 
 LOOPBACK = "127.0.0.1"
-# Below the ports that the kernel hands out by itself.
+# These lie below the ports that the operating system hands out by itself.
 JOB_PORTS = range(20_000, 32_000)
 
 
 @dataclass(frozen=True)
 class Placement:
-    launcher: str  # torchrun stands for anything that sets its variables, our own launcher included.
+    """Where this process stands in a job.
+
+    Attributes:
+        launcher: "srun", "submitit", or "torchrun" for anything that sets torchrun's variables, as our launcher does.
+        rank: This process's index in the job.
+        size: The number of processes in the job.
+        local_rank: This process's index on its node.
+        nodes: The number of nodes. It is None if the launcher does not tell, and may be a fraction if they differ.
+    """
+
+    launcher: str
     rank: int
     size: int
     local_rank: int
-    nodes: float | None  # None if the launcher does not tell, and a fraction if the nodes differ in size.
+    nodes: float | None
 
 
 def find_placement() -> Placement | None:
-    """None for a process that no launcher has started as one of its ranks."""
+    """Return this process's `Placement`, or None if no launcher started it as one of its ranks."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         size = int(env["WORLD_SIZE"])
@@ -30,7 +40,7 @@ def find_placement() -> Placement | None:
     if (size := int(env.get("SUBMITIT_LOCAL_NTASKS", 1))) > 1:
         rank = int(env["SUBMITIT_LOCAL_GLOBALID"])
         return Placement("submitit", rank, size, rank, 1)
-    # Not SLURM_NTASKS: a batch script sees that too, though it is one process. So is a shell from `srun --pty`.
+    # SLURM_NTASKS would mislead: a batch script sees it too, though it is one process. So is a shell from `srun --pty`.
     if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1 and "SLURM_PTY_PORT" not in env:
         rank, local_rank, nodes = (int(env[f"SLURM_{name}"]) for name in ("PROCID", "LOCALID", "STEP_NUM_NODES"))
         return Placement("srun", rank, size, local_rank, nodes)
@@ -42,7 +52,7 @@ def check_placement(placement: Placement | None, devices: int, nodes: int) -> No
     asked = f"trainer.devices={devices} × trainer.num_nodes={nodes} needs {devices * nodes} process(es)"
     if placement is None:
         if devices * nodes > 1:
-            raise UserError(f"{asked}, but this one is alone. Start them with torchrun or srun (docs/distributed.md)")
+            raise UserError(f"{asked}, but this one is alone. Start them with torchrun or srun (docs/scaling.md)")
     elif placement.size != devices * nodes or placement.nodes not in (None, nodes):
         spread = "" if placement.nodes is None else f" on {placement.nodes:g} node(s)"
         raise UserError(
@@ -52,18 +62,19 @@ def check_placement(placement: Placement | None, devices: int, nodes: int) -> No
 
 
 def slurm_job_id() -> str | None:
-    """The id that a job keeps when it is requeued."""
+    """Return the Slurm job's id, in the form that stays the same when it is requeued; None outside Slurm."""
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ.get("SLURM_JOB_ID")
 
 
 def is_requeued() -> bool:
+    """Return whether Slurm has restarted this job."""
     return int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
 
 
 def meeting_point(placement: Placement) -> tuple[str, int]:
-    """Where rank 0 listens, under the launchers that do not say: a port that follows from the job's id."""
+    """Return the host and port on which rank 0 listens under srun or submitit. The port follows from the job's id."""
     env = os.environ
     if placement.launcher == "submitit":
         number = int(env["SUBMITIT_LOCAL_JOB_ID"])

@@ -1,4 +1,4 @@
-"""The collectives in use: dense all-reduce, all-gather and broadcast, which gloo and NCCL both have."""
+"""The collectives that training uses: dense all-reduce, all-gather and broadcast, which gloo and NCCL both have."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,18 +10,30 @@ from torch import Tensor
 
 @dataclass
 class Ranks:
-    """The processes that share a computation. With one process, every collective returns its input."""
+    """The processes that share a computation. All of them must call each collective together.
+
+    With one process, such as `ALONE`, every collective returns its input.
+
+    Attributes:
+        rank: This process's index.
+        size: The number of processes.
+        bytes_sent: The payload that this rank has handed to collectives so far.
+
+    >>> Ranks(rank=1, size=3).share(10)
+    range(3, 6)
+    """
 
     rank: int = 0
     size: int = 1
-    bytes_sent: int = 0  # The payload that this rank has handed to collectives.
+    bytes_sent: int = 0
 
     @classmethod
     def world(cls) -> "Ranks":
+        """Return the ranks of torch's default process group, or a single rank if there is none."""
         return cls(dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else cls()
 
     def share(self, total: int, rank: int | None = None) -> range:
-        """A rank's contiguous part of range(total); parts differ by at most one, and may be empty."""
+        """Return the contiguous part of range(total) that this or the given rank owns. Sizes differ by at most one."""
         rank = self.rank if rank is None else rank
         return range(total * rank // self.size, total * (rank + 1) // self.size)
 
@@ -30,25 +42,25 @@ class Ranks:
         return tensor.contiguous()
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """May overwrite `tensor`."""
+        """Return the elementwise sum over ranks. It may overwrite `tensor`."""
         if self.size > 1:
             dist.all_reduce(tensor := self._outgoing(tensor))
         return tensor
 
     def max(self, tensor: Tensor) -> Tensor:
-        """May overwrite `tensor`."""
+        """Return the elementwise maximum over ranks. It may overwrite `tensor`."""
         if self.size > 1:
             dist.all_reduce(tensor := self._outgoing(tensor), dist.ReduceOp.MAX)
         return tensor
 
     def from_first(self, tensor: Tensor) -> Tensor:
-        """Rank 0's value; may overwrite `tensor`."""
+        """Return rank 0's tensor on every rank. It may overwrite `tensor`."""
         if self.size > 1:
             dist.broadcast(tensor := self._outgoing(tensor), 0)
         return tensor
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
-        """Every rank's tensor, in order of rank; the shapes must agree."""
+        """Return every rank's tensor, in order of rank. The shapes must agree."""
         if self.size == 1:
             return [tensor]
         tensor = self._outgoing(tensor)
@@ -57,7 +69,7 @@ class Ranks:
         return parts
 
     def gather_uneven(self, tensor: Tensor, lengths: Sequence[int] | None = None) -> list[Tensor]:
-        """As `gather`, for first axes that differ. Known `lengths` save a round trip."""
+        """Gather tensors whose first axes differ in length. Passing the ranks' `lengths` saves a round trip."""
         if self.size == 1:
             return [tensor]
         if lengths is None:

@@ -18,7 +18,10 @@ class Preempted(SystemExit):
 
 
 def catch_stop_signals(note: Callable[[int], None]) -> Callable[[], None]:
-    """Call `note` with each such signal, until the returned function is called. Ignored signals stay ignored."""
+    """Call `note` with the number of each stop signal, until the returned function restores the earlier handlers.
+
+    Ignored signals stay ignored. Outside the main thread, where Python allows no handlers, it does nothing.
+    """
     before: dict[int, Any] = {}
     if threading.current_thread() is threading.main_thread():
         for number in STOP_SIGNALS:

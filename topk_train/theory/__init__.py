@@ -1,4 +1,13 @@
-"""The analysis of Finocchiaro, Frongillo, Goodwill and Thilagar (ICML 2022), in NumPy. See docs/theory.md."""
+"""The analysis of Finocchiaro, Frongillo, Goodwill and Thilagar (ICML 2022), in NumPy. See docs/research/theory.md.
+
+The functions share these arguments. Labels are always the last axis, and the other axes broadcast.
+
+    name    The loss: "l2", "l3", "l4" or "lk". Some functions take every name in `arguments.LOSSES`.
+    scores  A score for each label, shape (..., n).
+    p       A distribution over the labels, shape (..., n).
+    k       The number of labels shown, 1 <= k < n.
+    report  A discrete prediction, as an integer level for each label; see `discrete`.
+"""
 
 from typing import TYPE_CHECKING, Any
 

@@ -29,6 +29,7 @@ def check_smoothing(smoothing: float) -> None:
 
 
 def as_scores(scores: ArrayLike, what: str = "scores", allow_infinite: bool = False) -> np.ndarray:
+    """Convert to a float64 array with at least two labels and no NaN. `what` names the argument in messages."""
     array = np.asarray(scores, dtype=np.float64)
     if array.ndim == 0 or array.shape[-1] < 2:
         raise UserError(f"{what} must have at least 2 labels on the last axis, got shape {array.shape}")
@@ -40,6 +41,7 @@ def as_scores(scores: ArrayLike, what: str = "scores", allow_infinite: bool = Fa
 
 
 def as_distribution(p: ArrayLike) -> np.ndarray:
+    """Convert to float64 distributions that sum to exactly 1, or raise a `UserError` if they are far from that."""
     array = as_scores(p, "p")
     if (array < 0).any():
         raise UserError(f"p must not be negative, got {array.min():g}")
@@ -51,6 +53,7 @@ def as_distribution(p: ArrayLike) -> np.ndarray:
 
 
 def broadcast(scores: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Broadcast scores and distributions to one shape."""
     try:
         shape = np.broadcast_shapes(scores.shape, p.shape)
     except ValueError:
@@ -59,7 +62,7 @@ def broadcast(scores: np.ndarray, p: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def as_rank_weights(rank_weights: Sequence[float] | None, k: int) -> np.ndarray:
-    """The weights of top-1 to top-k, scaled to sum to 1. By default top-1 and top-k have half each."""
+    """Return the weights of top-1 to top-k, scaled to sum to 1. By default top-1 and top-k have half each."""
     weights = np.asarray(np.bincount([0, k - 1]) if rank_weights is None else rank_weights, dtype=np.float64)
     if weights.shape != (k,) or not np.isfinite(weights).all() or (weights < 0).any() or not weights.any():
         raise UserError(f"rank_weights must be {k} finite numbers, at least 0 and not all 0, got {rank_weights!r}")

@@ -49,7 +49,7 @@ def _as_report(name: str, report: ArrayLike, k: int) -> np.ndarray:
 
 
 def embed(name: str, report: ArrayLike, k: int) -> np.ndarray:
-    """The scores at which the surrogate equals its discrete loss on `report`.
+    """Return the scores at which the surrogate equals its discrete loss on `report`, shape (..., n).
 
     >>> embed("l4", [1, 0, 1, 0, 0], k=3)
     array([1.5, 0. , 1.5, 0. , 0. ])

@@ -12,12 +12,12 @@ from topk_train.theory.arguments import PAPER_LOSSES, as_scores, check_name
 from topk_train.theory.topk import argmax_link, descending, scatter_by_rank
 
 
-def _steps(heights: np.ndarray) -> np.ndarray:
+def _gaps_to_next(heights: np.ndarray) -> np.ndarray:
     """How far each of the sorted `heights` stands over the next, and the last over 0."""
     return -np.diff(heights, axis=-1, append=0)
 
 
-def _heaviest(weights: np.ndarray, total: np.ndarray | float = 1.0) -> np.ndarray:
+def _argmax_with_remainder(weights: np.ndarray, total: np.ndarray | float = 1.0) -> np.ndarray:
     """The index of the largest weight, counted from 1. Index 0 has what `weights` leave of `total`."""
     rest = total - weights.sum(axis=-1, keepdims=True)
     return np.argmax(np.concatenate([rest, weights], axis=-1), axis=-1, keepdims=True)
@@ -34,14 +34,16 @@ def _l2_levels(heights: np.ndarray, k: int) -> np.ndarray:
     # The parts of the heights under and over 1 give independent mixtures of |H ∪ M| and |H|.
     heights, ranks = _cap(heights, k), np.arange(k)
     under, over = np.minimum(heights, 1), np.maximum(heights - 1, 0)
-    size = _heaviest(_steps(under))
-    high = _heaviest(_steps(over) * (k - 1 - ranks), total=np.maximum(under.sum(axis=-1, keepdims=True) - 1, 0))
+    size = _argmax_with_remainder(_gaps_to_next(under))
+    high = _argmax_with_remainder(
+        _gaps_to_next(over) * (k - 1 - ranks), total=np.maximum(under.sum(axis=-1, keepdims=True) - 1, 0)
+    )
     return (ranks < size).astype(np.int64) + ((ranks < high) & (size > 1))
 
 
 def _l3_levels(heights: np.ndarray, k: int) -> np.ndarray:
     # With steps of at most 1, the heights are the mean of ceil(heights − t) over t in [0, 1).
-    heights = np.cumsum(np.minimum(_steps(heights), 1)[..., ::-1], axis=-1)[..., ::-1]
+    heights = np.cumsum(np.minimum(_gaps_to_next(heights), 1)[..., ::-1], axis=-1)[..., ::-1]
     breaks = np.sort(np.concatenate([heights % 1, np.zeros_like(heights[..., :1])], axis=-1), axis=-1)
     widths = np.diff(breaks, axis=-1, append=1)
     middle = np.take_along_axis(breaks + widths / 2, widths.argmax(axis=-1, keepdims=True), axis=-1)
@@ -51,7 +53,7 @@ def _l3_levels(heights: np.ndarray, k: int) -> np.ndarray:
 def _l4_levels(heights: np.ndarray, k: int) -> np.ndarray:
     # The first j labels are embedded at the height k / (k + 1 − j).
     ranks = np.arange(k)
-    return (ranks < _heaviest(_steps(_cap(heights, k + 1)) * (k - ranks) / k)).astype(np.int64)
+    return (ranks < _argmax_with_remainder(_gaps_to_next(_cap(heights, k + 1)) * (k - ranks) / k)).astype(np.int64)
 
 
 def calibrated_link(name: str, scores: ArrayLike, k: int) -> np.ndarray:

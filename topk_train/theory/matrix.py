@@ -73,7 +73,9 @@ def _bayes_vertices(costs: np.ndarray) -> np.ndarray:
 
 
 class MatrixSurrogate:
-    """L(u, y) = max over p of {⟨p, u⟩ + Bayes risk(p)} − u_y, for a loss matrix of shape (reports, labels).
+    """A consistent convex surrogate for any loss matrix of shape (reports, labels).
+
+        L(u, y) = max over p of {⟨p, u⟩ + Bayes risk(p)} − u_y
 
     The maximum is reached at one of finitely many `vertices`, found once. The loss is then one matrix product and a
     maximum, and its subgradient is the best vertex minus e_y.
@@ -94,7 +96,8 @@ class MatrixSurrogate:
         regrets = expected - expected.min(axis=0)
         self._regrets = np.where(regrets > TOLERANCE, regrets, 0)
 
-    def _heights(self, scores: np.ndarray) -> np.ndarray:
+    def _vertex_values(self, scores: np.ndarray) -> np.ndarray:
+        """Compute ⟨p, u⟩ + Bayes risk(p) at each vertex p."""
         if scores.shape[-1] != self.loss_matrix.shape[1]:
             raise UserError(f"scores must have one entry per label, {self.loss_matrix.shape[1]}, got {scores.shape}")
         return scores @ self.vertices.T + self.risks
@@ -102,7 +105,7 @@ class MatrixSurrogate:
     def loss(self, scores: ArrayLike) -> np.ndarray:
         """The loss of `scores` for each true label, shape (..., labels)."""
         scores = as_scores(scores)
-        return self._heights(scores).max(axis=-1, keepdims=True) - scores
+        return self._vertex_values(scores).max(axis=-1, keepdims=True) - scores
 
     def embed(self, report: ArrayLike) -> np.ndarray:
         """The scores at which the loss equals row `report` of the matrix, if that row is optimal for some p."""
@@ -114,6 +117,6 @@ class MatrixSurrogate:
         It is the report with the least worst ratio of its regret to the surrogate regret. Both regrets are linear
         between the vertices, so the worst p is a vertex. The ratio is at most min(reports, labels).
         """
-        heights = self._heights(as_scores(scores)) / self._spread
-        closeness = 1 / (heights.max(axis=-1, keepdims=True) - heights + TOLERANCE)
+        values = self._vertex_values(as_scores(scores)) / self._spread
+        closeness = 1 / (values.max(axis=-1, keepdims=True) - values + TOLERANCE)
         return np.argmin([(closeness * regrets).max(axis=-1) for regrets in self._regrets], axis=0)

@@ -1,7 +1,5 @@
 """Theorem 4.1's surrogate as a torch loss."""
 
-from collections.abc import Callable
-
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -9,11 +7,7 @@ from torch import Tensor, nn
 from topk_train.errors import UserError
 from topk_train.theory.matrix import MatrixSurrogate
 
-REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "mean": torch.mean,
-    "sum": torch.sum,
-    "none": lambda losses: losses,
-}
+REDUCTIONS = ("mean", "sum", "none")
 
 
 class MatrixLoss(nn.Module):
@@ -33,10 +27,10 @@ class MatrixLoss(nn.Module):
             raise UserError(f"reduction must be one of {', '.join(REDUCTIONS)}, got {reduction!r}")
         self.reduction = reduction
         self.surrogate = MatrixSurrogate(_to_numpy(loss_matrix) if isinstance(loss_matrix, Tensor) else loss_matrix)
-        # Not buffers: they follow the scores' device, and `model.half()` must not round them.
+        # These are not buffers, as they follow the scores' device and `model.half()` must not round them.
         self._copies: dict[tuple[torch.device, torch.dtype], tuple[Tensor, Tensor]] = {}
 
-    def _geometry(self, like: Tensor) -> tuple[Tensor, Tensor]:
+    def _vertices_and_risks(self, like: Tensor) -> tuple[Tensor, Tensor]:
         key = (like.device, like.dtype)
         if key not in self._copies:
             with torch.inference_mode(False):  # A validation pass may come before the first training step.
@@ -52,11 +46,12 @@ class MatrixLoss(nn.Module):
             raise UserError(f"target must hold integer label ids from 0 to {num_labels - 1}")
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
         margins = scores - scores.gather(-1, target.long()[..., None])
-        vertices, risks = self._geometry(scores)
+        vertices, risks = self._vertices_and_risks(scores)
         with torch.no_grad(), torch.autocast(scores.device.type, enabled=False):
             best = (margins @ vertices.T + risks).argmax(dim=-1)
         # With the vertex held constant, autograd gives the subgradient vertex − e_y.
-        return REDUCTIONS[self.reduction]((vertices[best] * margins).sum(dim=-1) + risks[best])
+        losses = (vertices[best] * margins).sum(dim=-1) + risks[best]
+        return losses if self.reduction == "none" else losses.mean() if self.reduction == "mean" else losses.sum()
 
     def link(self, scores: Tensor) -> Tensor:
         """The row of the matrix that `scores` stand for, shape (...). Computed on the CPU in float64."""

@@ -1,4 +1,4 @@
-"""What each surrogate's expected loss is least at, and where that answers the top-k question."""
+"""The minimisers of each surrogate's expected loss, and the distributions for which they give the right top k."""
 
 from collections.abc import Sequence
 
@@ -72,7 +72,11 @@ def _ranked_levels(name: str, p: np.ndarray, k: int) -> tuple[np.ndarray, np.nda
 
 
 def optimal_report(name: str, p: ArrayLike, k: int) -> np.ndarray:
-    """A report with the least expected discrete loss. Of several, one with the fewest labels and the lowest ids."""
+    """Return a report with the least expected discrete loss; of several, one with the fewest labels and lowest ids.
+
+    >>> optimal_report("lk", [0.125, 0.5, 0.375], k=2)
+    array([0, 1, 1])
+    """
     p = as_distribution(p)
     levels, _ = _ranked_levels(name, p, k)
     return scatter_by_rank(levels, argmax_link(p, k), p.shape[-1])

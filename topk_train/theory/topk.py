@@ -7,11 +7,15 @@ from topk_train.theory.arguments import as_distribution, as_scores, broadcast, c
 
 
 def descending(values: np.ndarray) -> np.ndarray:
+    """Sort the last axis in decreasing order."""
     return np.sort(values, axis=-1)[..., ::-1]
 
 
 def tail_sums(ordered: np.ndarray, k: int) -> np.ndarray:
-    """1 − σ_j for j = 0..k, from a sorted p. Summed from the small end, so that a tiny tail keeps its digits."""
+    """Compute 1 − σ_j for j = 0..k from a sorted p, where σ_j is the sum of its j largest entries.
+
+    It sums from the small end, so that a tiny tail keeps its digits.
+    """
     tails = np.cumsum(ordered[..., ::-1], axis=-1)[..., ::-1][..., : k + 1].copy()
     tails[..., 0] = 1
     return tails

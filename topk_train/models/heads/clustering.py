@@ -1,7 +1,8 @@
-"""Balanced spherical k-means of label vectors.
+"""Groups label vectors into clusters of similar size, by spherical k-means, for the shortlist head.
 
-The longest vectors make up most of the support, so they get the costlier and much better clustering: flat, weighted
-by length, and continued from the last one. The others are clustered in two levels, at a far lower cost.
+The longest vectors are the likeliest to score near the top, so they get the costlier and much better clustering: in
+one level, weighted by length, and continued from the previous one. The others are clustered in two levels, at a far
+lower cost.
 """
 
 import math
@@ -14,8 +15,8 @@ from torch.nn.functional import embedding, normalize
 from topk_train.kernels.clusters import SIZE_MULTIPLE
 from topk_train.kernels.rows import sum_rows
 
-ROOM = 1.25  # A cluster may be this much larger than the average.
-LEADING_LABELS = 2**15
+MAX_SIZE_RATIO = 1.25  # A cluster may be this much larger than the average.
+NUM_LONGEST = 2**15  # This many of the longest vectors are clustered in one level.
 LENGTH_POWER = 3  # A vector's weight in its centroid is its length to this power.
 SAMPLE_PER_CLUSTER = 32
 ITERATIONS = 4
@@ -27,6 +28,7 @@ def _centred(weight: Tensor, ids: Tensor, mean: Tensor) -> Tensor:
 
 
 def _kmeans(sample: Tensor, count: int, seed: int) -> Tensor:
+    """Return `count` unit-length centroids of the directions in `sample`."""
     import faiss
 
     kmeans = faiss.Kmeans(
@@ -36,70 +38,93 @@ def _kmeans(sample: Tensor, count: int, seed: int) -> Tensor:
     return torch.from_numpy(kmeans.centroids).to(sample.device)
 
 
-def _assign(similarity: np.ndarray, room: np.ndarray) -> np.ndarray:
-    """Each row asks for its best cluster with room left; an overfull one takes the closest rows. Uses up `room`."""
+def _assign_with_capacity(similarity: np.ndarray, free_slots: np.ndarray) -> np.ndarray:
+    """Assign each vector to its most similar cluster that has a free slot, and subtract the slots that it takes.
+
+    `similarity` has shape (vectors, clusters). If too many vectors choose a cluster, it takes the most similar ones,
+    and the others choose again.
+    """
     assigned, waiting = np.empty(len(similarity), np.int64), np.arange(len(similarity))
     while len(waiting):
-        if not room.all():
-            similarity += np.where(room == 0, -np.inf, 0).astype(np.float32)
-        wish = similarity.argmax(axis=1)
-        order = np.argsort(-similarity[np.arange(len(wish)), wish])
-        order = order[np.argsort(wish[order].astype(np.uint16), kind="stable")]
-        demand = np.bincount(wish, minlength=len(room))
-        fits = np.arange(len(order)) - np.repeat(demand.cumsum() - demand, demand) < room[wish[order]]
-        assigned[waiting] = wish
-        room -= np.minimum(room, demand)
+        if not free_slots.all():
+            similarity += np.where(free_slots == 0, -np.inf, 0).astype(np.float32)
+        choice = similarity.argmax(axis=1)
+        # Sort by the chosen cluster, and within a cluster by decreasing similarity.
+        order = np.argsort(-similarity[np.arange(len(choice)), choice])
+        order = order[np.argsort(choice[order].astype(np.uint16), kind="stable")]
+        demand = np.bincount(choice, minlength=len(free_slots))
+        position_in_cluster = np.arange(len(order)) - np.repeat(demand.cumsum() - demand, demand)
+        fits = position_in_cluster < free_slots[choice[order]]
+        assigned[waiting] = choice
+        free_slots -= np.minimum(free_slots, demand)
         waiting, similarity = waiting[order[~fits]], similarity[order[~fits]]
     return assigned
 
 
-def _group(weight: Tensor, ids: Tensor, mean: Tensor, centroids: Tensor, most: int) -> list[Tensor]:
-    """`ids` in up to one group a centroid, of at most `most`; earlier ids choose first."""
-    room = np.full(len(centroids), most)
+def _group_by_centroid(weight: Tensor, ids: Tensor, mean: Tensor, centroids: Tensor, max_size: int) -> list[Tensor]:
+    """Split `ids` into a group of at most `max_size` for each centroid, without empty groups. Early ids go first."""
+    free_slots = np.full(len(centroids), max_size)
     step = max(1024, min(CHUNK_ROWS, 2**21 // len(centroids)))
     similarities = ((_centred(weight, chunk, mean) @ centroids.T).nan_to_num_(0, 0, 0) for chunk in ids.split(step))
-    assigned = torch.from_numpy(np.concatenate([_assign(part.cpu().numpy(), room) for part in similarities]))
-    return [group for group in ids[assigned.argsort(stable=True)].split((most - room).tolist()) if len(group)]
+    assigned = np.concatenate([_assign_with_capacity(part.cpu().numpy(), free_slots) for part in similarities])
+    by_cluster = ids[torch.from_numpy(assigned).argsort(stable=True)]
+    return [group for group in by_cluster.split((max_size - free_slots).tolist()) if len(group)]
 
 
-def _split(weight: Tensor, ids: Tensor, mean: Tensor, count: int, most: int, seed: int) -> list[Tensor]:
+def _split_by_kmeans(weight: Tensor, ids: Tensor, mean: Tensor, count: int, max_size: int, seed: int) -> list[Tensor]:
+    """Split `ids` into up to `count` groups of at most `max_size`, around centroids fitted to a sample."""
     if count == 1:
         return [ids]
     sample = ids[:: max(1, len(ids) // (count * SAMPLE_PER_CLUSTER))]
-    return _group(weight, ids, mean, _kmeans(_centred(weight, sample, mean), count, seed), most)
+    return _group_by_centroid(weight, ids, mean, _kmeans(_centred(weight, sample, mean), count, seed), max_size)
 
 
 def _centred_lengths(weight: Tensor, mean: Tensor) -> Tensor:
+    """Compute the length of each weight[i] - mean, without a centred copy of the table."""
     squares = torch.linalg.vector_norm(weight, dim=1).square_() - 2 * (weight @ mean) + mean @ mean
     return squares.clamp_(min=0).sqrt_()
 
 
 def cluster_labels(weight: Tensor, size: int, seed: int, earlier: Tensor | None = None) -> Tensor:
-    """(clusters, most) row ids of `weight`, about `size` a cluster, padded with -1.
+    """Partition the label vectors into clusters of similar direction and size.
 
-    The vectors are centred first: what they share moves all of a row's scores alike. `earlier` holds the centroids of
-    the last clustering, whose first clusters, like this one's, are those of the longest vectors.
+    The vectors are centred first, since the part that they share moves all of a row's scores alike.
+
+    Args:
+        weight: The label vectors, shape (labels, dim).
+        size: The average number of labels in a cluster.
+        seed: The seed of k-means.
+        earlier: The centroids of the previous clustering, to continue from. Its first clusters, like this one's, are
+            those of the longest vectors.
+
+    Returns:
+        Each cluster's rows of `weight` in increasing order, shape (clusters, largest allowed size), padded with -1.
     """
     mean = weight.mean(dim=0)
     by_length = _centred_lengths(weight, mean).argsort(descending=True, stable=True).cpu()
-    leading, others = by_length[:LEADING_LABELS], by_length[LEADING_LABELS:]
-    most, count = SIZE_MULTIPLE * math.ceil(size * ROOM / SIZE_MULTIPLE), math.ceil(len(leading) / size)
+    longest, others = by_length[:NUM_LONGEST], by_length[NUM_LONGEST:]
+    max_size = SIZE_MULTIPLE * math.ceil(size * MAX_SIZE_RATIO / SIZE_MULTIPLE)
+    count = math.ceil(len(longest) / size)
     if earlier is not None and len(earlier) >= count:
-        clusters = _group(weight, leading, mean, normalize(earlier[:count].float()), most)
+        clusters = _group_by_centroid(weight, longest, mean, normalize(earlier[:count].float()), max_size)
     else:
-        clusters = _split(weight, leading, mean, count, most, seed)
+        clusters = _split_by_kmeans(weight, longest, mean, count, max_size, seed)
     if len(others):
         count = max(1, round(math.sqrt(len(others) / size)))
-        for ids in _split(weight, others, mean, count, math.ceil(2 * len(others) / count), seed):
-            clusters += _split(weight, ids, mean, math.ceil(len(ids) / size), most, seed)
-    members = np.full((len(clusters), most), -1, np.int64)
+        for ids in _split_by_kmeans(weight, others, mean, count, math.ceil(2 * len(others) / count), seed):
+            clusters += _split_by_kmeans(weight, ids, mean, math.ceil(len(ids) / size), max_size, seed)
+    members = np.full((len(clusters), max_size), -1, np.int64)
     for row, cluster in zip(members, clusters, strict=True):
         row[: len(cluster)] = np.sort(cluster.numpy())
     return torch.from_numpy(members).to(weight.device)
 
 
 def routing_centroids(weight: Tensor, members: Tensor) -> Tensor:
-    """Each cluster's direction, at its members' typical length, since longer vectors score higher."""
+    """Compute the vectors, shape (clusters, dim), whose inner products with a row choose its clusters.
+
+    Each has its cluster's mean direction and its members' root-mean-square length, since longer vectors score higher.
+    `members` is the result of `cluster_labels`.
+    """
     is_member = members >= 0
     sizes, ids = is_member.sum(dim=1), members[is_member]
     offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])

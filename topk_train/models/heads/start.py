@@ -1,4 +1,4 @@
-"""The label vectors that training starts from."""
+"""Initialises the label vectors from the training data, so that training starts near a centroid classifier."""
 
 from collections.abc import Iterator
 
@@ -13,28 +13,32 @@ from topk_train.kernels.rows import RowGradient, descend
 from topk_train.models.encoder import Encoder
 from topk_train.models.inputs import to_inputs
 
-DOUBT = 2.0  # In rows: a label that few rows speak for starts shorter, as it is less likely.
-UNSEEN_NORM = 0.1  # Relative to the others. Not 0: equal scores would all join the support.
+# A label's sum of embeddings is divided by its length plus that of this many rows. So a label with few rows, which is
+# less likely, starts shorter.
+PRIOR_ROWS = 2.0
+# This is the relative length of a label without rows or text. At 0, all such labels would tie and get a gradient.
+UNSEEN_NORM = 0.1
 
 
 def _encode(encoder: Encoder, features: Features, rows: range, like: Tensor) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Yield batches of row indices with their embeddings, on the device and in the dtype of `like`."""
     # Encoders with parameters of their own may be deep, so they get small batches.
-    step = 256 if sum(item.numel() for item in encoder.parameters() if item.requires_grad) > 2**21 else 4096
-    for start in range(rows.start, rows.stop, step):
-        batch = np.arange(start, min(start + step, rows.stop))
+    batch_size = 256 if sum(item.numel() for item in encoder.parameters() if item.requires_grad) > 2**21 else 4096
+    for start in range(rows.start, rows.stop, batch_size):
+        batch = np.arange(start, min(start + batch_size, rows.stop))
         yield batch, encoder(to_inputs(features.take(batch), like.device)).to(like.dtype)
 
 
 def _add_rows(weight: Tensor, labels: range, encoder: Encoder, dataset: Dataset) -> float:
-    """Share out each row's embedding among its labels. Returns the embeddings' mean length."""
+    """Add each training row's embedding, split equally, to its labels' vectors. Return the mean embedding length."""
     total_length = 0.0
     for rows, hidden in _encode(encoder, dataset.train.features, range(len(dataset.train)), weight):
         truth = dataset.train.labels.take(rows)
-        is_ours = (truth.ids >= labels.start) & (truth.ids < labels.stop)
-        sources = np.repeat(np.arange(len(rows)), truth.lengths)[is_ours]
-        pairs = ((truth.ids[is_ours] - labels.start).astype(np.int64), sources, 1 / truth.lengths[sources])
-        ids, places, shares = (torch.from_numpy(part).to(weight.device) for part in pairs)
-        descend(weight, None, RowGradient(ids, places, shares.to(weight.dtype), hidden), rate=-1.0, decay=0.0)
+        is_in_shard = (truth.ids >= labels.start) & (truth.ids < labels.stop)
+        sources = np.repeat(np.arange(len(rows)), truth.lengths)[is_in_shard]
+        pairs = ((truth.ids[is_in_shard] - labels.start).astype(np.int64), sources, 1 / truth.lengths[sources])
+        ids, example_rows, shares = (torch.from_numpy(part).to(weight.device) for part in pairs)
+        descend(weight, None, RowGradient(ids, example_rows, shares.to(weight.dtype), hidden), rate=-1.0, decay=0.0)
         total_length += float(hidden.norm(dim=1).sum())
     return total_length / len(dataset.train)
 
@@ -50,20 +54,32 @@ def start_from_data(
     use_rows: bool,
     text_weight: float,
 ) -> None:
-    """Point each vector of `labels` along its rows' mean embedding plus `text_weight` times that of its own text.
+    """Point each label's vector, in place, along the mean embedding of its rows and the embedding of its own text.
 
-    `weight` arrives random, with about that `norm`; a label with neither rows nor text keeps a short random vector.
+    A label with neither rows nor text keeps a short random vector.
+
+    Args:
+        weight: Random vectors of about the length `norm`, shape (len(labels), dim).
+        labels: The label ids that `weight` holds.
+        encoder: Embeds the rows and the label texts.
+        dataset: Supplies the training rows and any label texts.
+        norm: The length of a vector that has many rows or a text.
+        use_rows: Whether to use the training rows.
+        text_weight: The weight of a label's text, relative to that of its rows.
     """
     was_training = encoder.training
     encoder.eval()
-    is_known = torch.from_numpy(dataset.label_counts[labels.start : labels.stop] > 0).to(weight.device) & use_rows
-    weight.mul_(torch.where(is_known, 0.0, UNSEEN_NORM)[:, None])
+    has_rows = torch.from_numpy(dataset.label_counts[labels.start : labels.stop] > 0).to(weight.device) & use_rows
+    weight.mul_(torch.where(has_rows, 0.0, UNSEEN_NORM)[:, None])
     if use_rows:
-        length = _add_rows(weight, labels, encoder, dataset)
-        weight.mul_(torch.where(is_known, norm / (weight.norm(dim=1) + DOUBT * length + 1e-12), 1.0)[:, None])
+        mean_length = _add_rows(weight, labels, encoder, dataset)
+        scales = norm / (weight.norm(dim=1) + PRIOR_ROWS * mean_length + 1e-12)
+        weight.mul_(torch.where(has_rows, scales, 1.0)[:, None])
     if dataset.label_features is not None and text_weight > 0:
         for rows, hidden in _encode(encoder, dataset.label_features, labels, weight):
-            ours = slice(int(rows[0]) - labels.start, int(rows[-1]) + 1 - labels.start)
-            mixed = weight[ours] * is_known[ours, None] + text_weight * norm * normalize(hidden)
-            weight[ours] = torch.where(mixed.any(dim=1, keepdim=True), norm * normalize(mixed), weight[ours])
+            shard_rows = slice(int(rows[0]) - labels.start, int(rows[-1]) + 1 - labels.start)
+            mixed = weight[shard_rows] * has_rows[shard_rows, None] + text_weight * norm * normalize(hidden)
+            weight[shard_rows] = torch.where(
+                mixed.any(dim=1, keepdim=True), norm * normalize(mixed), weight[shard_rows]
+            )
     encoder.train(was_training)

@@ -10,7 +10,7 @@ from topk_train.errors import UserError
 
 FILE = "comparison.json"
 FORMAT_VERSION = 1
-MOST_CHANGES = 4
+MAX_CHANGES_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Record:
 
 
 def _changes(saved: dict[str, Any], setup: dict[str, Any]) -> list[str]:
+    """Describe each setting that differs between the saved set-up and the present one."""
     return [
         "the data has changed (its content, options or split)"
         if key == "data"
@@ -34,18 +35,24 @@ def _changes(saved: dict[str, Any], setup: dict[str, Any]) -> list[str]:
 
 
 class Ledger:
-    """`setups` has, for each loss, every setting that its results depend on. Losses may be added later."""
+    """The record of a comparison on disk. It loads an earlier one from `folder`, if the settings still match.
+
+    Args:
+        folder: The comparison's folder.
+        shared: The settings that all losses share.
+        setups: For each loss, every setting that its results depend on. Losses may be added later.
+    """
 
     def __init__(self, folder: Path, shared: dict[str, Any], setups: dict[str, dict[str, Any]]) -> None:
         self.path = folder / FILE
         self.shared, self.setups = json.loads(json.dumps([shared, setups]))
         self.records: dict[str, Record] = {}
         if self.path.exists():
-            self._continue()
+            self._load_and_check()
         elif any(not entry.name.startswith(".") for entry in folder.iterdir()):
             raise UserError(f"{folder} holds files but no comparison; set output_dir to a new or empty folder")
 
-    def _continue(self) -> None:
+    def _load_and_check(self) -> None:
         try:
             saved = json.loads(self.path.read_text(encoding="utf-8"))
             if saved["format_version"] != FORMAT_VERSION:
@@ -57,7 +64,7 @@ class Ledger:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"cannot read {self.path} ({error}); set another output_dir to start again") from error
         if changes:
-            listed = "; ".join(list(dict.fromkeys(changes))[:MOST_CHANGES])
+            listed = "; ".join(list(dict.fromkeys(changes))[:MAX_CHANGES_LISTED])
             raise UserError(
                 f"{self.path.parent} holds another comparison: {listed}. "
                 "Undo the change, or set another output_dir. Only losses, trials, seeds and baseline may change"

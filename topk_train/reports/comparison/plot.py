@@ -18,12 +18,12 @@ def style(loss: str) -> tuple[str, str]:
 
 def draw_intervals(axes: Axes, rows: Sequence[Row], name: str) -> None:
     """A dot and a bar for the column `name` of each row, from the top down."""
-    for place, row in enumerate(rows):
+    for y, row in enumerate(rows):
         colour = style(row["loss"])[1]
         if row[f"{name}_low"] is not None:
-            axes.hlines(place, row[f"{name}_low"], row[f"{name}_high"], color=colour, linewidth=2)
+            axes.hlines(y, row[f"{name}_low"], row[f"{name}_high"], color=colour, linewidth=2)
         if row[name] is not None:
-            axes.plot(row[name], place, "o", color=colour)
+            axes.plot(row[name], y, "o", color=colour)
     axes.set_yticks(range(len(rows)), [style(row["loss"])[0] for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.locator_params(axis="x", nbins=4)
@@ -31,20 +31,21 @@ def draw_intervals(axes: Axes, rows: Sequence[Row], name: str) -> None:
 
 
 def write_plot(path: Path, comparison: Comparison, is_lower_better: bool) -> None:
+    """Save the comparison as a PNG file."""
     rows = comparison.summary()
     figure = Figure(figsize=(10, 1.4 + 0.45 * len(rows)), layout="constrained")
     result, difference, times = figure.subplots(1, 3, sharey=True, width_ratios=(3, 3, 2))
     draw_intervals(result, rows, "mean")
     draw_intervals(difference, rows, "difference")
     difference.axvline(0, color="black", linewidth=0.8)
-    for place, row in enumerate(rows):
+    for y, row in enumerate(rows):
         colour = style(row["loss"])[1]
         values = list(comparison.by_seed(row["loss"], comparison.metric).values())
-        result.plot(values, [place + 0.22] * len(values), "|", color=colour, markersize=6)
+        result.plot(values, [y + 0.22] * len(values), "|", color=colour, markersize=6)
         if values:
-            times.bar_label(times.barh(place, row["seconds"], height=0.5, color=colour), fmt=" %.1f")
+            times.bar_label(times.barh(y, row["seconds"], height=0.5, color=colour), fmt=" %.1f")
         else:
-            result.text(0.5, place, "diverged", transform=result.get_yaxis_transform(), ha="center", va="center")
+            result.text(0.5, y, "diverged", transform=result.get_yaxis_transform(), ha="center", va="center")
     result.set_xlabel(f"{comparison.metric} ({'lower' if is_lower_better else 'higher'} is better)")
     difference.set_xlabel(f"minus {style(comparison.baseline)[0]}, seed by seed")
     times.set_xlabel("training seconds")

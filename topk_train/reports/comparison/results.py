@@ -27,7 +27,7 @@ def _with_margin(row: Row, name: str, digits: int, sign: str = "") -> str:
     return f"{row[name]:{sign}.{digits}f}{margin}"
 
 
-def _plain(value: float | None, form: str) -> str:
+def _formatted(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
@@ -43,12 +43,15 @@ def write_csv(path: Path, rows: Sequence[Row]) -> None:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The results of all losses, summarised against the loss `baseline`."""
+
     results: Sequence[LossResult]
     baseline: str
     has_test: bool
 
     @property
     def monitor(self) -> str:
+        """The validation metric that chose the settings, such as "val/r@5"."""
         return self.results[0].trials[0].monitor
 
     @property
@@ -57,14 +60,16 @@ class Comparison:
 
     @property
     def metric(self) -> str:
+        """The reported metric: `monitor` on the test split, if there is one."""
         return f"{self.stage}/{self.monitor.partition('/')[2]}"
 
     def by_seed(self, loss: str, key: str) -> dict[int, float]:
+        """Return the metric `key` of each of a loss's final runs, by seed."""
         (result,) = (result for result in self.results if result.loss == loss)
         return {record.seed: record.metrics[key] for record in result.seeds if key in record.metrics}
 
     def differences(self, loss: str) -> list[float]:
-        """From the baseline, seed by seed: a seed fixes the order of rows, and any data that is drawn at random."""
+        """Return the loss's metric minus the baseline's, paired by seed, as a seed fixes row order and random data."""
         others = {} if loss == self.baseline else self.by_seed(self.baseline, self.metric)
         return [value - others[seed] for seed, value in self.by_seed(loss, self.metric).items() if seed in others]
 
@@ -91,9 +96,11 @@ class Comparison:
         }
 
     def summary(self) -> list[Row]:
+        """Return one row for each loss, with its means, intervals, times and best settings."""
         return [self._summary(result) for result in self.results]
 
     def runs(self) -> list[Row]:
+        """Return one row for each run, with all its metrics."""
         return [
             {"loss": result.loss, "run": f"{kind}-{number}", "seed": record.seed, "diverged": not record.metrics}
             | {"settings": _overrides(record.values), **record.metrics}
@@ -113,24 +120,25 @@ class Comparison:
         return notes
 
     def text(self) -> str:
+        """Format the summary as a table for the terminal."""
         rows = self.summary()
         digits = 6 if all(abs(row["mean"] or 0) < 0.01 for row in rows) else 4  # Regrets can be tiny.
         columns = {
             "loss": [row["loss"] for row in rows],
-            self.monitor: [_plain(row["validation"], f".{digits}f") for row in rows],
+            self.monitor: [_formatted(row["validation"], f".{digits}f") for row in rows],
             self.metric: [_with_margin(row, "mean", digits) for row in rows],
             f"minus {self.baseline}": [_with_margin(row, "difference", digits, "+") for row in rows],
         }
-        columns.setdefault(f"{self.stage}/p@1", [_plain(row["p@1"], ".4f") for row in rows])
+        columns.setdefault(f"{self.stage}/p@1", [_formatted(row["p@1"], ".4f") for row in rows])
         columns |= {
-            "seconds": [_plain(row["seconds"], ".1f") for row in rows],
-            "CPU seconds": [_plain(row["cpu_seconds"], ".1f") for row in rows],
+            "seconds": [_formatted(row["seconds"], ".1f") for row in rows],
+            "CPU seconds": [_formatted(row["cpu_seconds"], ".1f") for row in rows],
             "trials": [str(row["trials"]) for row in rows],
             "seeds": [str(row["seeds"]) for row in rows],
         }
         padded = [
-            [format(cell, f"{'>' if place else '<'}{max(map(len, [title, *cells]))}") for cell in [title, *cells]]
-            for place, (title, cells) in enumerate(columns.items())
+            [format(cell, f"{'>' if index else '<'}{max(map(len, [title, *cells]))}") for cell in [title, *cells]]
+            for index, (title, cells) in enumerate(columns.items())
         ]
         lines = ["  ".join(cells) for cells in zip(*padded, strict=True)]
         lines += ["", "Means over seeds, ± a 95% interval. Times are of one run's training steps."]

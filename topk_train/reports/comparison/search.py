@@ -7,11 +7,11 @@ Point = tuple[float, ...]  # Steps from the start along each axis.
 Scores = dict[Point, float]  # Higher is better, and a run that diverged has -inf.
 
 SMALLEST_STEP = 1 / 64
-RETREAT = 2.0
+STEPS_BACK_AFTER_DIVERGENCE = 2.0
 
 
 def best_point(scores: Scores) -> Point:
-    """The earliest of the best, so that a tie keeps the defaults."""
+    """Return the point with the best score; of several, the earliest, so that a tie keeps the defaults."""
     return max(scores, key=scores.__getitem__)
 
 
@@ -36,21 +36,21 @@ def _to_vertex(scores: Scores, axis: int, step: float) -> float:
 
 
 def _proposals(scores: Scores, axes: int) -> Iterator[Point]:
-    """The caller enters each point's score before it asks for the next. A point may come twice."""
+    """Yield the points to try, perhaps twice. The caller adds each one's score before it asks for the next."""
     yield (0.0,) * axes
     while axes and max(scores.values()) == -math.inf:
-        yield _moved(min(scores), 0, -RETREAT)
+        yield _moved(min(scores), 0, -STEPS_BACK_AFTER_DIVERGENCE)
     step = 1.0
     while step >= SMALLEST_STEP:
         offsets = []
         for axis in range(axes):
             for direction in (step, -step):
-                left = None
-                while left != best_point(scores):
-                    left = best_point(scores)
-                    yield _moved(left, axis, direction)
+                previous_best = None
+                while previous_best != best_point(scores):
+                    previous_best = best_point(scores)
+                    yield _moved(previous_best, axis, direction)
             offsets.append(_to_vertex(scores, axis, step))
-        yield tuple(place + offset for place, offset in zip(best_point(scores), offsets, strict=True))
+        yield tuple(coordinate + offset for coordinate, offset in zip(best_point(scores), offsets, strict=True))
         step /= 2
 
 

@@ -45,7 +45,15 @@ def _drop_checkpoints(folders: Iterable[Path]) -> None:
 
 @dataclass(frozen=True)
 class Study:
-    """`train` makes a run, and `is_lower_better` knows a metric's direction. Keys in `held` are never moved."""
+    """Gives every loss the same number of tuning trials, and repeats its best trial with several seeds.
+
+    Attributes:
+        ledger: The finished runs, which are not made again.
+        train: Makes one run.
+        is_lower_better: Tells a metric's direction from its name.
+        axes: The settings to search.
+        held: The config keys that the search must not change.
+    """
 
     ledger: Ledger
     train: Callable[[Job], Record]
@@ -54,6 +62,7 @@ class Study:
     held: Collection[str] = ()
 
     def run(self, losses: Sequence[str], trials: int, seeds: int) -> list[LossResult]:
+        """Tune and repeat each of `losses`, and return their results in that order."""
         self.ledger.save()
         # Every loss runs once before any is tuned, so that one which cannot run at all is found early.
         starts = {loss: self._record(Job(loss, self._folder(loss, 0)), f"trial 1 of {trials}") for loss in losses}
@@ -68,6 +77,7 @@ class Study:
         return self.ledger.path.parent / loss / f"trial-{trial + 1}{repeat}"
 
     def _record(self, job: Job, title: str) -> Record:
+        """Return a job's result from the ledger, after running it if it is not there yet."""
         name = f"{job.loss}/{job.folder.name}"
         if name not in self.ledger.records:
             record = self.ledger.records[name] = self.train(job)

@@ -47,7 +47,7 @@ def _pixels(values: Sequence[float] | np.ndarray, axis: list[float], start: int,
 def line_chart(
     title: str, x_title: str, curves: Mapping[str, Points], *, as_percent: bool = False, whole_x: bool = False
 ) -> Element | None:
-    """None if no curve has a point."""
+    """Draw named curves of (x, y) points as an SVG figure. Return None if no curve has a point."""
     lines = {name: line for name, points in curves.items() if len(line := _drawable(points))}
     if not lines:
         return None
@@ -55,24 +55,24 @@ def line_chart(
     x_axis, y_axis = ticks(min(0, xs.min()), xs.max(), least_step=int(whole_x)), ticks(ys.min(), ys.max())
     across, up = (x_axis, LEFT, WIDTH - RIGHT), (y_axis, HEIGHT - BOTTOM, TOP)
 
-    def written(value: float) -> str:
+    def formatted(value: float) -> str:
         return f"{100 * value:.4g}%" if as_percent else f"{value:.5g}"
 
     svg = tag("svg", viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=title)
     for value, y in zip(y_axis, _pixels(y_axis, *up), strict=True):
         svg.append(tag("line", x1=LEFT, x2=WIDTH - RIGHT, y1=y, y2=y))
-        svg.append(tag("text", written(value), x=LEFT - 7, y=y + 4, text_anchor="end"))
+        svg.append(tag("text", formatted(value), x=LEFT - 7, y=y + 4, text_anchor="end"))
     for value, x in zip(x_axis, _pixels(x_axis, *across), strict=True):
         svg.append(tag("text", f"{value:g}", x=x, y=HEIGHT - BOTTOM + 17, text_anchor="middle"))
     svg.append(tag("text", x_title, x=(LEFT + WIDTH - RIGHT) / 2, y=HEIGHT - 5, text_anchor="middle"))
 
     legend = []
     for number, (name, line) in enumerate(lines.items()):
-        places = list(zip(_pixels(line[:, 0], *across), _pixels(line[:, 1], *up), strict=True))
-        group = tag("g", tag("polyline", points=" ".join(f"{x},{y}" for x, y in places)), class_=f"series{number}")
+        pixels = list(zip(_pixels(line[:, 0], *across), _pixels(line[:, 1], *up), strict=True))
+        group = tag("g", tag("polyline", points=" ".join(f"{x},{y}" for x, y in pixels)), class_=f"series{number}")
         if len(line) <= MOST_DOTS:
-            for (x, y), (at, value) in zip(places, line, strict=True):
-                group.append(tag("circle", tag("title", f"{x_title} {at:.4g}: {written(value)}"), cx=x, cy=y, r=3))
+            for (x, y), (at, value) in zip(pixels, line, strict=True):
+                group.append(tag("circle", tag("title", f"{x_title} {at:.4g}: {formatted(value)}"), cx=x, cy=y, r=3))
         svg.append(group)
         legend.append(tag("span", name, class_=f"series{number}"))
     return tag("figure", tag("figcaption", tag("b", title), *(legend if len(curves) > 1 else [])), svg)

@@ -1,5 +1,6 @@
 """The sections on where the model errs: by k, by a label's frequency, and by consistent region."""
 
+import math
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -16,6 +17,7 @@ REGION_CELLS = 200_000  # Bounds the work of testing regions, which grows with r
 
 
 def error_against_k(ranked: RankedRows) -> Element:
+    """Build the section that charts the top-k error for each k."""
     found = ranked.hits.cumsum(axis=1)
     curves = {"no true label": (found == 0).mean(axis=0)}
     if ranked.truth.lengths.max() > 1:
@@ -35,14 +37,15 @@ def error_against_k(ranked: RankedRows) -> Element:
 def _label_metrics(ranked: RankedRows) -> tuple[LabelMetrics, np.ndarray]:
     """Counts over just the labels that occur, so that their cost does not grow with the label set; and their ids."""
     shown, truth = ranked.ids[:, : ranked.k], ranked.truth
-    labels, places = np.unique(np.concatenate([shown.ravel(), truth.ids]), return_inverse=True)
+    labels, compact_ids = np.unique(np.concatenate([shown.ravel(), truth.ids]), return_inverse=True)
     known = labels[labels < ranked.dataset.num_labels]
     metrics = LabelMetrics(ranked.k, ranked.dataset.label_counts[known])
-    metrics.update(places[: shown.size].reshape(shown.shape), Ragged(truth.offsets, places[shown.size :]))
+    metrics.update(compact_ids[: shown.size].reshape(shown.shape), Ragged(truth.offsets, compact_ids[shown.size :]))
     return metrics, known
 
 
 def head_and_tail(ranked: RankedRows) -> Element:
+    """Build the section on recall by a label's training rows, and on the most missed labels."""
     metrics, labels = _label_metrics(ranked)
     buckets = table(
         ["Training rows of the label", "True", "Shown", f"Recall@{ranked.k}"],
@@ -60,12 +63,12 @@ def head_and_tail(ranked: RankedRows) -> Element:
     misses = columns["true"] - columns["hits"]
     worst: list[list[Content]] = [
         [
-            user_text(ranked.label_name(int(labels[columns["id"][place]])), 60),
-            f"{columns['train_rows'][place]:,}",
-            f"{misses[place]:,} of {columns['true'][place]:,}",
+            user_text(ranked.label_name(int(labels[columns["id"][index]])), 60),
+            f"{columns['train_rows'][index]:,}",
+            f"{misses[index]:,} of {columns['true'][index]:,}",
         ]
-        for place in np.argsort(-misses, kind="stable")[:MOST_MISSED]
-        if misses[place]
+        for index in np.argsort(-misses, kind="stable")[:MOST_MISSED]
+        if misses[index]
     ]
     note = (
         f"How often labels were true, and how often they were shown in the top {ranked.k}, from the most frequent "
@@ -76,11 +79,12 @@ def head_and_tail(ranked: RankedRows) -> Element:
 
 
 def consistent_regions(ranked: RankedRows) -> Element | None:
+    """Build the section on regret inside and outside each surrogate's consistent region; None if p is unknown."""
     if ranked.split.p is None:
         return None
     k = ranked.k
     cost = int(ranked.split.p.lengths.max()) + k * k
-    picked = slice(None, None, -(-len(ranked.rows) * cost // REGION_CELLS))
+    picked = slice(None, None, math.ceil(len(ranked.rows) * cost / REGION_CELLS))
     ids, weights = ranked.split.p.take(ranked.rows[picked]).padded()
     p = weights / weights.sum(axis=1, keepdims=True, dtype=np.float64)
     is_shown = (ids[:, :, None] == ranked.ids[picked, None, :k]).any(axis=2)

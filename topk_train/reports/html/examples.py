@@ -35,7 +35,7 @@ def _input(split: Split, row: int) -> Element:
         bag = bags.take(np.array([row]))
         values = np.ones(len(bag.ids)) if bag.values is None else bag.values
         largest = np.argsort(-np.abs(values), kind="stable")[: MOST_VALUES + 1]
-        entries = [f"{bag.ids[place]}:{values[place]:.2g}" for place in largest]
+        entries = [f"{bag.ids[index]}:{values[index]:.2g}" for index in largest]
     else:
         assert dense is not None
         entries = [f"{value:.2g}" for value in dense[row, : MOST_VALUES + 1]]
@@ -50,27 +50,29 @@ def _labels(ranked: RankedRows, labels: np.ndarray, is_hit: np.ndarray) -> Eleme
     return tag("div", *chips, f"and {len(labels) - MOST_LABELS:,} more" if len(labels) > MOST_LABELS else None)
 
 
-def _examples(ranked: RankedRows, places: np.ndarray) -> Element:
+def _examples(ranked: RankedRows, indices: np.ndarray) -> Element:
     rows: list[list[Content]] = []
-    for place in np.sort(np.random.default_rng(0).choice(places, min(EXAMPLES, len(places)), replace=False)):
-        row, true, shown = int(ranked.rows[place]), ranked.truth.row(place), ranked.ids[place, : ranked.k]
+    for index in np.sort(np.random.default_rng(0).choice(indices, min(EXAMPLES, len(indices)), replace=False)):
+        row, true, shown = int(ranked.rows[index]), ranked.truth.row(index), ranked.ids[index, : ranked.k]
         rows.append(
             [
                 str(row),
                 _input(ranked.split, row),
                 _labels(ranked, true, np.isin(true, shown)),
-                _labels(ranked, shown, ranked.hits[place]),
+                _labels(ranked, shown, ranked.hits[index]),
             ]
         )
     return table(["Row", "Input", "True", f"Top {ranked.k}, best first"], rows, "examples")
 
 
 def predictions(ranked: RankedRows) -> Element:
+    """Build the section that shows random rows with their top k."""
     note = f"{STAGE_NAMES[ranked.stage].capitalize()} rows drawn at random, counted from 0. A tick marks a hit."
     return section("predictions", "Sample predictions", note, _examples(ranked, np.arange(len(ranked.rows))))
 
 
 def mistakes(ranked: RankedRows) -> Element:
+    """Build the section that shows random rows with no true label in their top k."""
     wrong = np.flatnonzero(~ranked.hits[:, : ranked.k].any(axis=1) & (ranked.truth.lengths > 0))
     note = f"Labelled rows with no true label in the top {ranked.k}: {len(wrong):,} among {ranked.describe()}."
     return section("mistakes", "Mistakes", note, _examples(ranked, wrong) if len(wrong) else None)

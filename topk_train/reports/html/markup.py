@@ -7,7 +7,10 @@ Content = Element | str | None
 
 
 def tag(name: str, /, *children: Content, **attributes: object) -> Element:
-    """None is left out. An attribute's `_` stands for `-`, and a final one is dropped, as in `class_`."""
+    """Build an HTML element. Children that are None are left out.
+
+    In an attribute's name `_` stands for `-`, and a final one is dropped, as in `class_`.
+    """
     element = Element(name, {key.rstrip("_").replace("_", "-"): str(value) for key, value in attributes.items()})
     for child in children:
         if isinstance(child, Element):
@@ -29,6 +32,7 @@ def percent(share: float) -> str:
 
 
 def meter(share: float) -> Element:
+    """Show a share from 0 to 1 as a bar with its percentage."""
     bar = tag("span", tag("span", style=f"width:{share:.1%}"), class_="bar")
     return tag("span", bar, tag("span", percent(share)), class_="meter")
 

@@ -21,7 +21,10 @@ OFFLINE = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 def write_report(
     path: Path, result: RunResult, dataset: Dataset, config: dict[str, Any], as_read: Split | None = None
 ) -> None:
-    """`as_read` is the test split (without one, the validation split) from before an encoder replaced its inputs."""
+    """Write a finished run's `report.html` to `path`.
+
+    `as_read` is the test split (without one, the validation split) from before an encoder replaced its inputs.
+    """
     k, metrics, history = config["k"], result.metrics, result.history
     stage = "test" if "test" in result.samples else "val"
     ranked = RankedRows.of(result.samples[stage], dataset, as_read or getattr(dataset, stage), stage, k)

@@ -14,6 +14,7 @@ def _curve(history: History, key: str) -> Points:
 
 
 def headline(metrics: dict[str, float], stage: str, k: int) -> Element:
+    """Build the row of tiles with the main metrics and the training time."""
     shares = {f"top{k}_error": f"top-{k} error", "p@1": "precision@1", f"r@{k}": f"recall@{k}"}
     figures = {title: percent(metrics[key]) for name, title in shares.items() if (key := f"{stage}/{name}") in metrics}
     if f"{stage}/regret" in metrics:
@@ -24,6 +25,7 @@ def headline(metrics: dict[str, float], stage: str, k: int) -> Element:
 
 
 def learning_curves(history: History, metrics: dict[str, float], k: int) -> Element:
+    """Build the section that charts the loss and the validation metrics by epoch."""
     quality = {name: _curve(history, f"val/{name}") for name in (f"r@{k}", f"ndcg@{k}", "p@1")}
     charts = side_by_side(
         line_chart("Training loss", "epoch", {"loss": _curve(history, "train/loss")}),
@@ -37,6 +39,7 @@ def learning_curves(history: History, metrics: dict[str, float], k: int) -> Elem
 
 
 def support(history: History, labels: int) -> Element:
+    """Build the section on how many labels a row's gradient pushes down."""
     sizes = _curve(history, "train/support")
     if not sizes:
         note = f"This loss has a dense gradient: each row pushes down all {labels:,} labels."
@@ -56,6 +59,7 @@ def support(history: History, labels: int) -> Element:
 
 
 def index_recall(metrics: dict[str, float], history: History, description: str, k: int) -> Element:
+    """Build the section on how much of the exact top k the search index returns."""
     rows = [
         [
             name,
@@ -76,6 +80,8 @@ def index_recall(metrics: dict[str, float], history: History, description: str, 
 
 
 def all_metrics(metrics: dict[str, float]) -> Element:
+    """Build the table of every validation and test metric."""
+
     def written(key: str) -> str:
         if key not in metrics:
             return ""

@@ -15,7 +15,10 @@ STAGE_NAMES = {"val": "validation", "test": "test"}
 
 @dataclass(frozen=True)
 class RankedRows:
-    """A sample of the test rows, or of the validation rows where there are none. `rows` are places in `split`."""
+    """A sample of the test rows, or else of the validation rows, with the model's ranking of each.
+
+    `rows` are indices in `split`, and `ids` holds their best label ids, shape (rows, k or more).
+    """
 
     dataset: Dataset
     split: Split
@@ -26,6 +29,7 @@ class RankedRows:
 
     @classmethod
     def of(cls, sample: Sample, dataset: Dataset, split: Split, stage: str, k: int) -> "RankedRows":
+        """Build from a run's `Sample`, keeping fewer rows if the rankings are long."""
         step = -(-sample.ids.size // 250_000)  # With a large k, fewer rows keep the report quick.
         return cls(dataset, split, stage, k, sample.rows[::step], sample.ids[::step])
 
@@ -38,6 +42,7 @@ class RankedRows:
         return find_hits(self.ids, self.truth)
 
     def describe(self, count: int | None = None) -> str:
+        """Name these rows, or `count` of them, for use in a sentence."""
         count, total, name = count or len(self.rows), len(self.split), STAGE_NAMES[self.stage]
         return f"all {total:,} {name} rows" if count == total else f"{count:,} evenly spaced {name} rows of {total:,}"
 

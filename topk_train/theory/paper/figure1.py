@@ -11,6 +11,7 @@ from topk_train.theory.topk import bayes_risk, regret
 
 
 def compute(settings: Settings) -> dict[str, Table]:
+    """Return Figure 1's tables by name."""
     rng, rows = np.random.default_rng(settings.seed), []
     for alpha in tqdm(settings.figure1.alphas, desc="figure1", unit="α"):
         p = rng.dirichlet([alpha, alpha, 1, 1, 1], size=settings.figure1.draws)

@@ -25,6 +25,7 @@ def train_epochs(learners: Sequence[Learner], data: Samples, settings: Settings,
 
 
 def compute(settings: Settings) -> dict[str, Table]:
+    """Return Figure 2's tables by name: the means over seeds, and each run."""
     protocol, options = settings.protocol, settings.figure2
     sets = list(product(options.alphas, range(settings.seed, settings.seed + options.seeds)))
     learners = [Learner(loss, [protocol.learning_rate], [seed for _, seed in sets]) for loss in options.losses]

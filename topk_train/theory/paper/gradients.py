@@ -12,13 +12,13 @@ LOWEST_EXPONENT = -30.0  # Keeps float32 clear of denormals, which are slow.
 
 
 def ranks(scores: np.ndarray) -> np.ndarray:
-    """Each label's place, from 0, with ties to the lowest label."""
-    places = np.zeros(scores.shape, dtype=np.int8)
+    """Return each label's rank, from 0 for the best, with ties to the lowest label."""
+    positions = np.zeros(scores.shape, dtype=np.int8)
     for first, second in combinations(range(len(scores)), 2):
         wins = scores[first] >= scores[second]
-        places[second] += wins.view(np.int8)
-        places[first] += (~wins).view(np.int8)
-    return places
+        positions[second] += wins.view(np.int8)
+        positions[first] += (~wins).view(np.int8)
+    return positions
 
 
 def _descending(scores: np.ndarray) -> list[np.ndarray]:

@@ -76,7 +76,7 @@ class Learner:
         return hidden, np.ascontiguousarray(scores.transpose(2, 0, 1, 3))
 
     def scores(self, data: Samples) -> np.ndarray:
-        """Shape (rates, sets, rows, labels)."""
+        """Return every model's scores on its data set, shape (rates, sets, rows, labels)."""
         scores = np.moveaxis(self._forward(data.features)[1], 0, -1)
         if not np.isfinite(scores).all():
             raise DivergenceError(f"training with {self.loss} diverged; lower the learning rate or the score scale")
@@ -95,6 +95,7 @@ class Learner:
         return by_score, [total * (self.loss_scale * self.score_scale / len(ones)) for total in sums]
 
     def step(self, features: np.ndarray, one_hot: np.ndarray, rate_factor: float = 1.0) -> None:
+        """Take one Adam step on a batch, with the learning rates times `rate_factor`."""
         self._steps += 1
         rates = self.rates * (rate_factor / (1 - BETA1**self._steps))
         _, gradients = self.gradients(features, one_hot)

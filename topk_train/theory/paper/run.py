@@ -34,6 +34,7 @@ def _check_files(folder: Path, part: str) -> None:
 
 
 def run_parts(settings: Settings) -> None:
+    """Compute each of `settings.parts`, and write its settings, tables and pictures to `settings.output_dir`."""
     folder = Path(settings.output_dir)
     for part in settings.parts:
         _check_files(folder, part)

@@ -22,12 +22,15 @@ class Samples:
     features: np.ndarray  # (sets, labels, rows), float32
 
     def regret(self, scores: np.ndarray) -> np.ndarray:
+        """Compute each data set's mean top-k regret."""
         return regret(scores, self.p, K).mean(axis=-1)
 
     def error(self, scores: np.ndarray) -> np.ndarray:
+        """Compute each data set's top-k error."""
         return (argmax_link(scores, K) != self.labels[..., None]).all(axis=-1).mean(axis=-1)
 
     def loss(self, name: str, scores: np.ndarray) -> np.ndarray:
+        """Compute each data set's mean of the surrogate `name`."""
         return (surrogate_loss(name, scores, K) * np.eye(NUM_LABELS)[self.labels]).sum(axis=-1).mean(axis=-1)
 
 

@@ -38,6 +38,7 @@ def summarise(runs: Table, keys: Sequence[str], measures: Sequence[str]) -> Tabl
 
 
 def select(table: Table, **wanted: Any) -> Table:
+    """Return the rows whose cells equal all of `wanted`."""
     return [row for row in table if all(row[key] == value for key, value in wanted.items())]
 
 
@@ -46,6 +47,7 @@ def column(table: Table, key: str) -> np.ndarray:
 
 
 def distinct(table: Table, key: str) -> list:
+    """Return a column's distinct values, in order of first appearance."""
     return list(dict.fromkeys(row[key] for row in table))
 
 
