@@ -14,6 +14,7 @@ from topk_train.errors import UserError
 log = logging.getLogger(__name__)
 
 POOLINGS = ("mean", "cls", "last")
+POOLING_FILE = "1_Pooling/config.json"
 SENTENCE_TRANSFORMERS_POOLINGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last"}
 TOKENS_PER_PASS = 1024  # On a CPU; small enough for the activations to stay in its cache.
 GPU_TOKENS_PER_PASS = 32768
@@ -47,14 +48,29 @@ def _without_pooler(network: nn.Module) -> nn.Module:
     return network
 
 
+def _pooling_file(name: str) -> str | Path | None:
+    """Where a sentence-transformers model states its pooling, or None if the model is known to have no such file."""
+    if Path(name).is_dir():
+        return Path(name, POOLING_FILE) if Path(name, POOLING_FILE).is_file() else None
+    import huggingface_hub as hub
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        return hub.hf_hub_download(name, POOLING_FILE)
+    except (EntryNotFoundError, OSError) as error:
+        hub_has_none = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+        cached = hub.try_to_load_from_cache(name, POOLING_FILE)
+        if hub_has_none or cached is not None:  # The cache also records the files that a model lacks.
+            return cached if isinstance(cached, str) else None
+        raise UserError(
+            f"model.pooling=auto needs {POOLING_FILE} of {name!r}, but the hub is out of reach and the cache does not "
+            f"say whether there is one; connect once, or set model.pooling to one of {', '.join(POOLINGS)}"
+        ) from error
+
+
 def _stated_pooling(name: str) -> str:
     """What a sentence-transformers model was trained with; the mean for any other."""
-    path = import_transformers().utils.cached_file(
-        name,
-        "1_Pooling/config.json",
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
+    path = _pooling_file(name)
     if path is None:
         return "mean"
     stated = json.loads(Path(path).read_text(encoding="utf-8"))
@@ -78,6 +94,8 @@ def load_pretrained(name: str, max_length: int, pooling: str) -> Pretrained:
         )
         wrapper = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         pooling = _stated_pooling(name) if pooling == "auto" else pooling
+    except UserError:
+        raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(
             f"cannot load the text encoder {name!r}: {error}\nmodel.name must be a model on huggingface.co, or a "
