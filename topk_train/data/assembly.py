@@ -19,11 +19,13 @@ from topk_train.data.featurizers.base import Featurizer
 from topk_train.data.featurizers.columns import ColumnsFeaturizer
 from topk_train.data.featurizers.dense import DenseFeaturizer
 from topk_train.data.featurizers.sparse import SparseFeaturizer
+from topk_train.data.featurizers.tensor import TensorFeaturizer
 from topk_train.data.featurizers.text import TextFeaturizer
 from topk_train.data.label_set import LabelSet
 from topk_train.data.reading.frames import Frame
 from topk_train.data.rows import join_rows
 from topk_train.data.splitting import SplitOptions, sample, split_rows
+from topk_train.data.tensor_rows import TensorRows
 from topk_train.data.texts import Texts
 from topk_train.errors import UserError
 from topk_train.ragged import Ragged
@@ -96,14 +98,18 @@ def _describe(inputs: RawInputs | Frame) -> str:
         return f"dense rows of {inputs.shape[1]} numbers"
     if isinstance(inputs, ColumnRows):
         return describe_columns(inputs.texts is not None, inputs.category_names, inputs.number_names)
+    if isinstance(inputs, TensorRows):
+        return TensorFeaturizer.for_rows(inputs).description
     if isinstance(inputs, Frame):
         return "columns with no text among them"
     return "sparse features" if isinstance(inputs, SparseRows) else "text"
 
 
 def _join_inputs(parts: list[Any]) -> Any:
+    if len(parts) == 1 and not isinstance(parts[0], SparseRows):
+        return parts[0]
     if isinstance(parts[0], np.ndarray):
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return np.concatenate(parts)
     if not isinstance(parts[0], SparseRows):
         return type(parts[0]).join(parts)
     rows = [replace(part.rows, ids=part.rows.ids - part.index_base) if part.index_base else part.rows for part in parts]
@@ -120,7 +126,8 @@ def gather(chunks: Iterable[tuple[Path | str, Chunk]], like: Chunk | None = None
         progress.update(len(chunk))
         expected = expected or _describe(chunk.inputs)
         if _describe(chunk.inputs) != expected:
-            raise UserError(f"{path} holds {_describe(chunk.inputs)}, but the files before it hold {expected}")
+            earlier = "the files before it" if isinstance(path, Path) else "the training rows"
+            raise UserError(f"{path} holds {_describe(chunk.inputs)}, but {earlier} hold {expected}")
         inputs.append(Texts.of(chunk.inputs) if isinstance(chunk.inputs, list) else chunk.inputs)
         labels.append(chunk.labels)
         keys.append(chunk.keys or ())
@@ -135,7 +142,7 @@ def _select(rows: Chunk, keep: np.ndarray) -> Chunk:
     if isinstance(inputs, SparseRows):
         inputs = replace(inputs, rows=inputs.rows.take(places))
     else:
-        inputs = inputs.select(keep) if isinstance(inputs, Texts) else inputs[keep]  # type: ignore[call-overload]
+        inputs = inputs.select(keep) if isinstance(inputs, Texts | TensorRows) else inputs[keep]  # type: ignore[call-overload]
     return Chunk(inputs, replace(rows.labels, rows=rows.labels.rows.take(places)))
 
 
@@ -143,13 +150,13 @@ def _earlier_featurizer(start: ModelStart | None, inputs: RawInputs) -> Any:
     if start is None:
         return None
     earlier, kind = start.featurizer, kind_of(inputs)
-    if isinstance(earlier, ColumnsFeaturizer):
+    if isinstance(earlier, ColumnsFeaturizer | TensorFeaturizer):
         if earlier.description != _describe(inputs):
             raise UserError(
                 f"the model of init_from takes {earlier.description}, but the data holds {_describe(inputs)}"
             )
         return earlier
-    if kind == "text" and earlier.kind not in ("text", "sparse", "dense", "image", "tensor"):
+    if kind == "text" and earlier.kind not in ("text", "sparse", "dense", "image"):
         return None  # A pretrained encoder brings its own tokeniser, and reads `Split.texts`.
     has_other_width = isinstance(inputs, np.ndarray) and inputs.shape[1] != getattr(earlier, "width", None)
     if earlier.kind != kind or has_other_width:
@@ -167,6 +174,8 @@ def _fit(
         return (earlier or ColumnsFeaturizer.for_columns(inputs)).extend(inputs, label_texts, **options.for_text())
     if isinstance(inputs, np.ndarray):
         featurizer = DenseFeaturizer(inputs.shape[1])
+    elif isinstance(inputs, TensorRows):
+        featurizer = TensorFeaturizer.for_rows(inputs)
     elif isinstance(inputs, SparseRows):
         featurizer = earlier or SparseFeaturizer.for_values(inputs, normalize=options.normalize, idf=options.idf)
         featurizer = replace(featurizer.extend(inputs), index_base=index_base)
@@ -183,6 +192,9 @@ def _fingerprint(splits: Iterable[Split], label_set: LabelSet, label_texts: Text
     for split in splits:
         parts += [split.labels, split.texts, split.features.bags, split.features.dense]
     for part in parts:
+        if isinstance(part, TensorRows):  # Random transforms give other values each time, so none are fetched.
+            digest.update(repr((part.shape, part.dtype.name, part.digest)).encode() + part.items.tobytes())
+            continue
         for array in vars(part).values() if isinstance(part, Ragged | Texts) else [part]:
             digest.update(repr(getattr(array, "shape", None)).encode())
             digest.update(b"" if array is None else np.ascontiguousarray(array).ravel().data)

@@ -10,6 +10,7 @@ import numpy as np
 
 from topk_train.data.column_rows import ColumnRows
 from topk_train.data.rows import join_rows, offsets_of, slice_rows
+from topk_train.data.tensor_rows import TensorRows
 from topk_train.ragged import Ragged
 
 
@@ -82,13 +83,15 @@ class LabelRows(Sequence[list[str]]):
         return isinstance(other, Sequence) and list(self) == list(other)
 
 
-RawInputs: TypeAlias = Sequence[str] | SparseRows | np.ndarray | ColumnRows
+RawInputs: TypeAlias = Sequence[str] | SparseRows | np.ndarray | ColumnRows | TensorRows
 
 
 def kind_of(inputs: RawInputs) -> str:
-    """The kind of featuriser that takes these inputs: text, sparse, dense or columns."""
+    """The kind of featuriser that takes these inputs: text, sparse, dense, columns or tensor."""
     if isinstance(inputs, ColumnRows):
         return "columns"
+    if isinstance(inputs, TensorRows):
+        return "tensor"
     return "sparse" if isinstance(inputs, SparseRows) else "dense" if isinstance(inputs, np.ndarray) else "text"
 
 

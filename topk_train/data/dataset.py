@@ -38,7 +38,7 @@ class Dataset:
     Such a label is never predicted, and counts as a miss.
     """
 
-    kind: Literal["text", "sparse", "dense", "image"]
+    kind: Literal["text", "sparse", "dense", "image", "tensor"]
     train: Split
     val: Split
     test: Split | None

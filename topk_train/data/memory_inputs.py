@@ -20,11 +20,13 @@ from topk_train.data.reading.formats.columns import ID_NAMES, VECTOR_NAMES, Colu
 from topk_train.data.reading.frames import Frame, is_series, plain_values
 from topk_train.data.reading.options import ReadOptions
 from topk_train.data.reading.roles import infer_roles, joined_texts, read_columns
+from topk_train.data.tensor_rows import TensorRows, to_numpy
 from topk_train.data.texts import Texts
 from topk_train.errors import UserError
 from topk_train.ragged import Ragged
 
 _NAME = "the inputs"
+_READY = (SparseRows, ColumnRows, TensorRows, Texts)  # These have been read and checked already.
 
 
 def is_sparse_matrix(value: object) -> bool:
@@ -38,8 +40,8 @@ def as_rows(values: Any, name: str) -> Frame | np.ndarray | list[Any]:
         return values
     if (frame := Frame.of(values)) is not None:
         return frame
-    if hasattr(values, "detach"):  # A torch tensor. NumPy has no bfloat16.
-        values = (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy(force=True)
+    if hasattr(values, "detach"):  # A torch tensor.
+        values = to_numpy(values)
     elif hasattr(values, "__array__") and not is_series(values):
         values = np.asarray(values.filled(np.nan) if np.ma.is_masked(values) else values)
     is_scalar = isinstance(values, str | bytes) or (isinstance(values, np.ndarray) and values.ndim == 0)
@@ -65,7 +67,7 @@ def _are_records(rows: list[Any]) -> bool:
 
 def _rows_or_frame(X: Any) -> Any:
     """A sparse matrix, a `Frame`, an array or a list."""
-    if is_sparse_matrix(X):
+    if is_sparse_matrix(X) or isinstance(X, _READY):
         return X
     rows = as_rows(X, _NAME)
     if isinstance(rows, np.ndarray) and rows.shape[1:] == (1,) and rows.dtype.kind in "OUT":
@@ -131,7 +133,7 @@ def _vector_column(frame: Frame, options: ReadOptions) -> list[Any] | None:
 
 def checked_rows(rows: Any, index_base: int = 0) -> RawInputs:
     """Rows that are no `Frame`, checked, in the form in which a file's reader gives them."""
-    if isinstance(rows, SparseRows | ColumnRows | Texts):
+    if isinstance(rows, _READY):
         return rows
     if is_sparse_matrix(rows):
         return _sparse_rows(rows)
@@ -216,7 +218,7 @@ def _for_numeric_model(rows: Any, options: ReadOptions, width: int | None) -> An
 
 def inputs_of_kind(X: Any, kind: str, options: ReadOptions, width: int | None = None) -> Any:
     """`X` for a featuriser of this kind, with the columns that `options` names. `width` is a dense featuriser's."""
-    if isinstance(X, SparseRows | ColumnRows | Texts):
+    if isinstance(X, _READY):
         return X
     if kind not in ("text", "hf_tokens", "hf_embedding", "sparse", "dense", "columns"):
         rows = as_rows(X, _NAME)

@@ -16,7 +16,11 @@ _HEADINGS = ("rows", "labels/row", "unlabelled", "empty", "unseen labels")
 
 def _figures(split: Split, dataset: Dataset) -> tuple[str, ...]:
     bags, dense = split.features.bags, split.features.dense
-    empty = (bags.lengths == 0).sum() if bags is not None else len(split) - np.any(dense, axis=1).sum()  # type: ignore[arg-type]
+    empty = 0  # The rows of a torch dataset are not fetched for this.
+    if bags is not None:
+        empty = (bags.lengths == 0).sum()
+    elif isinstance(dense, np.ndarray):
+        empty = len(split) - dense.any(axis=1).sum()
     used = np.unique(split.labels.ids)
     seen = np.count_nonzero(dataset.label_counts[used[used < dataset.num_labels]])
     per_row = len(split.labels.ids) / max(1, len(split))
