@@ -10,6 +10,7 @@ from topk_train.data.featurizers.dense import DenseFeaturizer
 from topk_train.data.featurizers.image import ImageFeaturizer
 from topk_train.data.featurizers.text import TextFeaturizer
 from topk_train.data.files import load_files
+from topk_train.data.in_memory import from_arrays
 from topk_train.inference.calibration import Calibration, fit_calibration
 from topk_train.inference.index import build_index
 from topk_train.inference.saved_model import save_model
@@ -81,6 +82,17 @@ def save_indexed_model(folder):
     index = build_index(vectors.numpy(), encoder(to_inputs(featurizer.transform(texts))).numpy(), 3, recall_target=0.9)
     assert index.codes is not None
     return save(folder, encoder, featurizer, vectors, index=index, label_names=[f"é{n}" for n in range(6000)])
+
+
+def save_table_model(folder):
+    """It reads records of a note, a shop and a price. Its weights are random."""
+    torch.manual_seed(0)
+    records = [{"note": f"green tea {n}", "shop": "ab"[n % 2], "price": n / 2} for n in range(20)]
+    roles = {"text_columns": ["note"], "category_columns": ["shop"], "number_columns": ["price"]}
+    featurizer = from_arrays(records, [0, 1] * 10, **roles).featurizer
+    encoder = BagEncoder(featurizer.num_features, dim=16).eval()
+    encoder.features.weight.normal_()
+    return save(folder, encoder, featurizer, torch.randn(30, 16))
 
 
 def save_colour_model(folder):

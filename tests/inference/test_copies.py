@@ -26,6 +26,7 @@ MODELS = {
     "text, exact": (sample_models.save_kitchen_model, ["green tea", "stale bread"]),
     "sparse": (lambda folder: sample_models.save_kitchen_model(folder, "kitchen.xmc.txt"), [{1: 1.0}, {2: 3.0}]),
     "dense": (sample_models.save_identity_model, [[1, 3, 2, 0]]),
+    "columns": (sample_models.save_table_model, [{"note": "tea", "shop": "a", "price": 2}]),
     "image": (sample_models.save_colour_model, [Image.new("RGB", (9, 9), "blue")]),
 }
 

@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
+from scipy import sparse
 
-from tests.inference.sample_models import random_texts, save_identity_model
+from tests.inference.sample_models import random_texts, save_identity_model, save_kitchen_model
 from topk_train import Predictor
 from topk_train.errors import UserError
 
@@ -25,6 +27,23 @@ def test_text_gives_named_labels(kitchen):
     assert len(prediction.scores) == 3 and prediction.probabilities is None
     assert len(kitchen.predict([""], k=1000)[0].labels) == kitchen.num_labels
     assert kitchen.predict([]) == []
+
+
+def test_frames_series_and_records_give_the_answers_of_their_texts(kitchen):
+    texts = ["green tea", None, "stale bread"]
+    expected = kitchen.predict([text or "" for text in texts])
+    frame = pd.DataFrame({"id": [1, 2, 3], "text": texts})
+    for inputs in (frame, frame["text"], pl.DataFrame({"text": texts}), frame.to_dict("records"), np.array(texts)):
+        assert kitchen.predict(inputs) == expected
+    assert kitchen.predict(frame[:0]) == []
+
+
+def test_matrices_give_the_answers_of_their_rows(identity, tmp_path):
+    rows = np.array([[4.0, 0, 2, 1], [0, 1, 0, 3]])
+    dense, bags = identity(), Predictor.load(save_kitchen_model(tmp_path / "bags", "kitchen.xmc.txt"))
+    for inputs in (rows, sparse.csr_matrix(rows), sparse.coo_array(rows), pd.DataFrame(rows)):
+        assert dense.predict(inputs) == dense.predict(rows.tolist())
+        assert bags.predict(inputs) == bags.predict([dict(enumerate(row)) for row in rows.tolist()])
 
 
 def test_labels_without_names_are_their_ids(identity):

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.inference.sample_models import random_texts
+from tests.inference.sample_models import random_texts, save_table_model
 from tests.server.live_server import serving
+from topk_train import Predictor
 from topk_train.errors import UserError
 from topk_train.server.listener import listen
 from topk_train.server.schema import Limits
@@ -74,6 +75,23 @@ def test_the_contract(kitchen):
         assert metric(client, 'topk_requests_total{status="200"}') == 2
         body = client.get("/openapi.json").json()["paths"]["/v1/predict"]["post"]["requestBody"]
         assert body["content"]["application/json"]["schema"]["properties"]["inputs"]["maxItems"] == 256
+
+
+def test_records_are_served_and_a_missing_column_fails_in_any_batch(tmp_path):
+    predictor, record = Predictor.load(save_table_model(tmp_path / "m")), {"note": "tea", "shop": "a", "price": None}
+    expected = {"predictions": [predictor.predict([record])[0].to_json()]}
+    entered, released = hold(predictor)
+    with serving(predictor) as client, ThreadPoolExecutor(3) as pool:
+        described = client.get("/v1/model").json()
+        assert described["input_kind"] == "columns"
+        assert described["columns"] == {"note": "text", "shop": "category", "price": "number"}
+        first = pool.submit(client.post, "/v1/predict", json={"inputs": [record]})
+        assert entered.wait(60)
+        good, bad = (pool.submit(client.post, "/v1/predict", json={"inputs": [row]}) for row in (record, {"note": "a"}))
+        wait_for_pending(client, 3)
+        released.set()
+        assert first.result().json() == good.result().json() == expected
+        assert bad.result().status_code == 422 and "shop" in bad.result().json()["detail"]
 
 
 def test_bad_requests_get_422_and_large_ones_413(kitchen):

@@ -4,7 +4,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from tests.inference.sample_models import save_colour_model, save_identity_model
+from tests.inference.sample_models import save_colour_model, save_identity_model, save_table_model
 from tests.server.browser import open_tab
 from tests.server.live_server import serving
 from topk_train import Predictor
@@ -44,6 +44,17 @@ def test_a_key_is_asked_for_and_labels_stay_text(tab, tmp_path):
         tab.type_and_enter("#query", "4, 3 2 1")
         tab.wait_for_text("Answered")
         assert tab.value(SHOWN_LABELS) == names[:3]
+
+
+def test_a_table_gets_a_field_for_each_column(tab, tmp_path):
+    predictor = Predictor.load(save_table_model(tmp_path / "model"))
+    with serving(predictor) as client:
+        tab.send("Page.navigate", url=str(client.base_url))
+        tab.wait_for_text("price (number)")
+        tab.value("document.querySelector('[data-column=note]').value = 'tea 3'")
+        tab.type_and_enter("[data-column=price]", "2.5")
+        tab.wait_for_text("Answered")
+        assert tab.value(SHOWN_LABELS) == predictor.predict([{"note": "tea 3", "shop": None, "price": 2.5}])[0].labels
 
 
 def test_an_image_is_uploaded_and_a_path_is_never_opened(tab, tmp_path):

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from topk_train.data.memory_inputs import model_inputs
 from topk_train.errors import UserError
 from topk_train.inference.cutoffs import other_cutoff_note
 from topk_train.inference.index import checked_queries
@@ -146,12 +147,11 @@ class Predictor:
         Returns:
             A float32 array of shape (rows, dim).
         """
-        if isinstance(inputs, (str, bytes, dict)) or not hasattr(inputs, "__len__"):
-            raise UserError(f"inputs must be a list with one input per row, got {type(inputs).__name__}; try [input]")
         model = self.model
         is_lone_row = type(inputs) is list and len(inputs) == 1 and model.device.type == "cpu"
         if is_lone_row and (tensors := single_row_inputs(model.featurizer, inputs[0])):
             return checked_queries(model.encoder(tensors).numpy(force=True), model.encoder.dim)
+        inputs = model_inputs(model.featurizer, inputs)
         hidden = np.empty((len(inputs), model.encoder.dim), np.float32)
         if len(inputs) == 0:
             return hidden

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from topk_train.data.memory_labels import label_name
 from topk_train.errors import UserError
 
 LabelList: TypeAlias = Iterable[Any] | Iterable[Iterable[Any]]
@@ -50,6 +51,11 @@ def _is_collection(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes) and not is_scalar_array
 
 
+def _has_other_name(value: Any) -> bool:
+    """Whether training names this label otherwise than `str` does: True is "true", and 3.0 is "3"."""
+    return isinstance(value, bool | np.bool_) or (isinstance(value, float | np.floating) and float(value).is_integer())
+
+
 def listed_label_ids(
     option: str, labels: LabelList, id_of: Callable[[str], int | None], ignore_unknown: bool
 ) -> LabelIds:
@@ -72,7 +78,10 @@ def listed_label_ids(
         for name in names:
             if not isinstance(name, str) and _is_collection(name):
                 raise UserError(f"{option} {expected}; {where} holds {name!r:.80} in place of a label")
-            if (label := id_of(str(name))) is not None:
+            label = id_of(str(name))
+            if label is None and _has_other_name(name):
+                label = id_of(label_name(name))
+            if label is not None:
                 ids.append(label)
             elif not ignore_unknown:
                 raise UserError(f"{where}: the model has no label {name!r:.80}; mend the name, or set ignore_unknown")

@@ -20,6 +20,8 @@ from pydantic import ValidationError
 from starlette.requests import ClientDisconnect
 
 from topk_train import __version__
+from topk_train.data.featurizers.base import Featurizer
+from topk_train.data.reading.options import ReadOptions
 from topk_train.errors import UserError
 from topk_train.inference.predictor import Predictor
 from topk_train.server.batcher import Batcher
@@ -88,6 +90,7 @@ class Service:
         model = self.predictor.model
         return ModelInfo(
             input_kind=self.predictor.input_kind,
+            columns=_column_roles(model.featurizer) if self.predictor.input_kind == "columns" else None,
             labels=self.predictor.num_labels,
             k=model.k,
             loss=str(model.loss.get("name")),
@@ -140,6 +143,13 @@ class Service:
         except ClientDisconnect:
             raise HTTPException(400, "the connection closed before the body's end") from None
         return body
+
+
+def _column_roles(featurizer: Featurizer) -> dict[str, str]:
+    """The role of each column that the model reads."""
+    options = ReadOptions().for_model(featurizer)
+    names = {"text": options.text_columns, "category": options.category_columns, "number": options.number_columns}
+    return {name: role for role in names for name in names[role] or ()}
 
 
 def _page() -> tuple[str, dict[str, str]]:

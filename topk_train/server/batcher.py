@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from topk_train.data.memory_inputs import model_inputs
 from topk_train.inference.predictor import Prediction, Predictor
 
 
@@ -71,13 +72,20 @@ class Batcher:
     def _run(self, jobs: list[Job]) -> list[list[Prediction] | Exception]:
         """Each job's predictions, or the error that it alone caused."""
         try:
-            hidden = self._predictor.encode([raw for job in jobs for raw in job.inputs])
+            hidden = self._encode(jobs)
         except Exception as error:
             # Halve the batch until the bad request stands alone; its message then counts its own rows.
             half = len(jobs) // 2
             return [*self._run(jobs[:half]), *self._run(jobs[half:])] if half else [error]
         parts = np.split(hidden, np.cumsum([len(job.inputs) for job in jobs[:-1]], dtype=np.int64))
         return [self._answer(job, part) for job, part in zip(jobs, parts, strict=True)]
+
+    def _encode(self, jobs: list[Job]) -> np.ndarray:
+        # Each request is read alone, so that another's records cannot hide a column that it lacks.
+        parts = [model_inputs(self._predictor.model.featurizer, job.inputs) for job in jobs]
+        if all(isinstance(part, list) for part in parts):
+            return self._predictor.encode([row for part in parts for row in part])
+        return np.concatenate([self._predictor.encode(part) for part in parts])
 
     def _answer(self, job: Job, hidden: np.ndarray) -> list[Prediction] | Exception:
         try:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from topk_train.data.reading.cells import is_missing
 from topk_train.errors import UserError
 
 
@@ -34,6 +35,13 @@ class Limits:
                 raise UserError(f"{name} must be a whole number above 0, got {value!r}")
 
 
+def _refuse_missing(row: Any) -> Any:
+    """A table in Python may have gaps, but a client that sends null for a whole row has most likely made a mistake."""
+    if is_missing(row):
+        raise ValueError("an input cannot be null or NaN")
+    return row
+
+
 def request_model(limits: Limits) -> type[BaseModel]:
     """The schema of a request within these limits. Every field but `inputs` is an option of `Predictor.predict`."""
 
@@ -51,11 +59,15 @@ def request_model(limits: Limits) -> type[BaseModel]:
     def switch(description: str) -> Any:
         return bool, Field(False, description=description)
 
-    inputs = "One for each row: a text, {feature id: value}, a list of numbers, or an image file in base64."
+    inputs = (
+        "One for each row: a text, a record of named columns, {feature id: value}, a list of numbers, "
+        "nested lists for a tensor, or an image file in base64."
+    )
+    rows = list[Annotated[Any, AfterValidator(_refuse_missing)]]
     return create_model(
         "PredictRequest",
         __config__=ConfigDict(extra="forbid", strict=True),
-        inputs=(list[Any], Field(max_length=limits.max_inputs, description=inputs, examples=[["green tea"]])),
+        inputs=(rows, Field(max_length=limits.max_inputs, description=inputs, examples=[["green tea"]])),
         k=(int | None, Field(None, ge=1, le=limits.max_k, description="By default, the model's k.", examples=[5])),
         exclude=labels("Labels never to return."),
         only=labels("Rank just these labels."),
@@ -96,7 +108,8 @@ class ErrorResponse(BaseModel):
 class ModelInfo(BaseModel):
     """What the model takes, how it was trained, and the server's limits."""
 
-    input_kind: str = Field(description="text, sparse, dense or image")
+    input_kind: str = Field(description="text, columns, sparse, dense, tensor or image")
+    columns: dict[str, str] | None = Field(None, description="A record's columns, each text, category or number.")
     labels: int
     k: int
     loss: str
