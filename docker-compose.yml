@@ -1,4 +1,4 @@
-# docs/containers.md lists the variables. Runs go to the volume `outputs`, and ./data is there to read.
+# docs/scaling.md lists the variables. Runs go to the volume `outputs`, and ./data is there to read.
 #
 #   TRAIN_ARGS="data=files data.train=data/samples/kitchen.csv" docker compose up trainer
 #   docker compose up server

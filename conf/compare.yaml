@@ -1,4 +1,4 @@
-# Tunes several losses alike on validation rows, then tests each with several seeds. See docs/which-loss.md.
+# Tunes several losses alike on validation rows, then tests each with several seeds. See docs/research/which-loss.md.
 # Every option of training applies too. Losses are tuned and judged by checkpoint.monitor.
 defaults:
   - config

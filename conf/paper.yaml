@@ -1,4 +1,4 @@
-# python -m topk_train paper: redraws the paper's pictures and runs two studies on known p. See docs/paper.md.
+# python -m topk_train paper: redraws the paper's pictures and runs two studies on known p. See docs/research/paper.md.
 defaults:
   - base
   - _self_

@@ -1,4 +1,4 @@
-"""Reproduces docs/which-loss.md: five comparisons, then their tables in Markdown and one picture.
+"""Reproduces docs/research/which-loss.md: five comparisons, then their tables in Markdown and one picture.
 
     python scripts/which_loss.py --data DIR [--cifar DIR] [--sets cooking dirichlet] [--output-dir outputs/which-loss]
 

@@ -1,4 +1,4 @@
-# CIFAR-100; see docs/images.md.
+# CIFAR-100; see docs/data.md.
 _target_: topk_train.data.sets.cifar.load_cifar100
 root: null # The official archive or its folder, or train/ and test/ class folders. null: cifar100 in the data root.
 download: true # Fetch the archive if root does not hold it.

@@ -1,4 +1,4 @@
-# Any image set in ROOT/train/<class>/, with optional val/ and test/; see docs/images.md.
+# Any image set in ROOT/train/<class>/, with optional val/ and test/; see docs/data.md.
 _target_: topk_train.data.sets.image_folders.load_image_folders
 root: ???
 image_size: 32 # The side that each image's central square is resized to.

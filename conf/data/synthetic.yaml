@@ -1,4 +1,4 @@
-# Retrieval with a known p, of any size; see docs/experiments.md.
+# Retrieval with a known p, of any size; see docs/data.md.
 _target_: topk_train.data.sets.synthetic.load_synthetic
 batch_size: auto
 num_labels: 5000

@@ -1,4 +1,4 @@
-# A Weights & Biases run, as well as metrics.csv; see docs/wandb.md.
+# A Weights & Biases run, as well as metrics.csv; see docs/training.md.
 _target_: topk_train.training.wandb_logger.wandb_loggers
 project: null # $WANDB_PROJECT, or else topk_train.
 entity: null

@@ -1,4 +1,4 @@
-# A Hugging Face text encoder, trained with the label vectors; see docs/encoders.md.
+# A Hugging Face text encoder, trained with the label vectors; see docs/reference.md.
 kind: hf_finetuned
 name: sentence-transformers/all-MiniLM-L6-v2 # On huggingface.co, or a folder.
 max_length: 128 # Tokens; the rest of a text is dropped.

@@ -1,4 +1,4 @@
-# Cached vectors of a Hugging Face text encoder, plus a trained bag of words; see docs/encoders.md.
+# Cached vectors of a Hugging Face text encoder, plus a trained bag of words; see docs/reference.md.
 kind: hf_frozen
 name: sentence-transformers/all-MiniLM-L6-v2 # On huggingface.co, or a folder.
 max_length: 128 # Tokens; the rest of a text is dropped.

@@ -1,4 +1,4 @@
-# A small convolutional network for small images, quick on a CPU; see docs/images.md.
+# A small convolutional network for small images, quick on a CPU; see docs/reference.md.
 kind: small_cnn
 width: 64 # Channels of the first learnt layer; later ones have twice as many.
 dim: 512

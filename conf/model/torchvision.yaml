@@ -1,4 +1,4 @@
-# One of torchvision's classifiers, trained from scratch or fine-tuned; see docs/images.md.
+# One of torchvision's classifiers, trained from scratch or fine-tuned; see docs/reference.md.
 kind: torchvision
 name: resnet18
 pretrained: false # true (torchvision's ImageNet weights), a safetensors file, or a repository on huggingface.co.

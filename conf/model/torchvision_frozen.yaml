@@ -1,4 +1,4 @@
-# A probe on the cached features of a pretrained torchvision classifier; see docs/images.md.
+# A probe on the cached features of a pretrained torchvision classifier; see docs/reference.md.
 kind: torchvision_frozen
 name: resnet18
 pretrained: true # torchvision's ImageNet weights; or a safetensors file, or a repository on huggingface.co.

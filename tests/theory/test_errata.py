@@ -1,4 +1,4 @@
-"""The counterexamples of docs/theory.md, judged by the linear programs alone."""
+"""The counterexamples of docs/research/theory.md, judged by the linear programs alone."""
 
 import numpy as np
 import pytest
