@@ -4,6 +4,8 @@ defaults: [base, _self_]
 model_dir: null # The `model` folder of a run.
 device: auto # cpu, cuda, cuda:1, …
 verify: false # Also compare the checksums of files over 512 MiB.
+allow_imports: [] # For a model with your own encoder: the packages that it may be imported from, or true for any.
+encoder: null # Instead, a function of no arguments that makes that encoder, as my_package.make_encoder.
 host: 127.0.0.1 # 0.0.0.0 serves other machines too.
 port: 8000 # 0 takes any free port.
 api_key_file: null # Clients must send this file's key, or else $TOPK_TRAIN_API_KEY, as a bearer token.

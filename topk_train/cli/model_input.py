@@ -2,6 +2,7 @@
 
 import glob
 import os
+import pkgutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,11 +30,28 @@ def switch(config: DictConfig, key: str) -> bool:
     return config[key]
 
 
+def _import_encoder(path: str | None) -> Any:
+    """What `encoder=package.function` names. The user wrote this path, so importing it needs no further leave."""
+    if path is None:
+        return None
+    try:
+        return pkgutil.resolve_name(str(path))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"cannot import encoder={path} ({error}); is its folder on PYTHONPATH?") from error
+
+
 def load_predictor(config: DictConfig) -> Predictor:
     """The model that `model_dir` names."""
     if not config.model_dir:
         raise UserError("name the model with model_dir=RUN/model, where RUN is the folder of a training run")
-    return Predictor.load(str(config.model_dir), config.device, verify=switch(config, "verify"))
+    allowed = config.get("allow_imports")  # A config that was written for an earlier release lacks both keys.
+    return Predictor.load(
+        str(config.model_dir),
+        config.device,
+        verify=switch(config, "verify"),
+        allow_imports=allowed if isinstance(allowed, bool) else listed(allowed),
+        encoder=_import_encoder(config.get("encoder")),
+    )
 
 
 def input_paths(config: DictConfig) -> list[str]:

@@ -17,7 +17,7 @@ from topk_train.inference.cutoffs import other_cutoff_note
 from topk_train.inference.index import checked_queries
 from topk_train.inference.label_names import LabelLookup
 from topk_train.inference.query import LabelList, Query, listed_label_ids
-from topk_train.inference.saved_model import SavedModel, load_model
+from topk_train.inference.saved_model import AllowedImports, OwnEncoder, SavedModel, load_model
 from topk_train.inference.single_row import single_row_inputs
 from topk_train.models.inputs import to_inputs
 
@@ -68,15 +68,25 @@ class Predictor:
         self._has_noted_other_k = False
 
     @classmethod
-    def load(cls, model_dir: Path | str, device: torch.device | str = "cpu", *, verify: bool = False) -> Self:
-        """Open a saved model.
+    def load(
+        cls,
+        model_dir: Path | str,
+        device: torch.device | str = "cpu",
+        *,
+        verify: bool = False,
+        allow_imports: AllowedImports = (),
+        encoder: OwnEncoder | None = None,
+    ) -> Self:
+        """Open a saved model. Code that the folder names is imported only if `allow_imports` allows it.
 
         Args:
             model_dir: The `model` folder of a training run, or a folder that `save` wrote.
             device: Where the encoder and exact search run. FAISS always runs on the CPU.
             verify: Also compare the checksums of files over 512 MiB.
+            allow_imports: For a model with your own encoder: the packages that it may come from, or True for any.
+            encoder: Instead, a module like the one that was trained, or a function that makes one.
         """
-        return cls(load_model(model_dir, device, verify=verify))
+        return cls(load_model(model_dir, device, verify=verify, allow_imports=allow_imports, encoder=encoder))
 
     def save(self, model_dir: Path | str) -> None:
         """Write the folder that `load` and the `serve` command read. Only a saved model is ever replaced."""

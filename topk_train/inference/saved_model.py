@@ -1,16 +1,16 @@
 """A trained model as one folder: written atomically, free of pickle, and loaded through memory maps."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from topk_train.atomic import atomic_folder, published
 from topk_train.data.featurizers.base import Featurizer, load_featurizer, save_featurizer
@@ -24,6 +24,9 @@ from topk_train.ownership import check_replaceable
 
 ENCODER_FILE, LABELS_FILE, NAMES_FILE = "encoder.safetensors", "labels.safetensors", "label_names.jsonl"
 FEATURIZER_FOLDER = "featurizer"
+
+AllowedImports: TypeAlias = bool | Collection[str]
+OwnEncoder: TypeAlias = nn.Module | Callable[[], nn.Module]
 
 
 @dataclass(frozen=True)
@@ -157,15 +160,35 @@ def save_model(
             shutil.copymode(draft / MANIFEST_FILE, path)
 
 
-def _load_encoder(folder: Path, spec: dict[str, Any]) -> Encoder:
-    with torch.random.fork_rng(devices=[]):  # Drawing weights that are then replaced must not move the caller's seed.
+def _in_one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+
+
+def _load_encoder(
+    folder: Path, spec: dict[str, Any], allow_imports: AllowedImports, module: OwnEncoder | None
+) -> Encoder:
+    """The encoder with its saved weights, in evaluation mode."""
+    weights = load_file(folder / ENCODER_FILE)
+    if spec["kind"] != "external":
+        if module is not None:
+            raise UserError(f"the model in {folder} has the built-in encoder {spec['kind']!r}; leave encoder= out")
         encoder = build_encoder(spec)
-    encoder.load_state_dict(load_file(folder / ENCODER_FILE), assign=True)
+        encoder.load_state_dict(weights, assign=True)
+        return encoder.eval()
+    # The files have passed their checksums, so a failure here comes from the user's code and not from damage.
+    try:
+        encoder = build_encoder(spec, allow_imports=allow_imports, module=module)
+        encoder.load_state_dict(weights, assign=True)
+    except (TypeError, RuntimeError) as error:
+        raise UserError(
+            f"cannot rebuild your encoder for the model in {folder} ({_in_one_line(error)}); "
+            "pass a module with the layers and sizes that it had in training as encoder="
+        ) from error
     return encoder.eval()
 
 
-def _assemble(folder: Path, manifest: dict[str, Any], device: torch.device) -> SavedModel:
-    encoder, labels = _load_encoder(folder, manifest["encoder"]), load_file(folder / LABELS_FILE)
+def _assemble(folder: Path, manifest: dict[str, Any], encoder: Encoder, device: torch.device) -> SavedModel:
+    labels = load_file(folder / LABELS_FILE)
     vectors, counts = labels["vectors"], labels["counts"].numpy()
     names = LabelNames(folder / NAMES_FILE, labels["name_offsets"].numpy()) if "name_offsets" in labels else None
     if vectors.shape != (len(counts), encoder.dim) or (names is not None and len(names) != len(counts)):
@@ -188,17 +211,42 @@ def _assemble(folder: Path, manifest: dict[str, Any], device: torch.device) -> S
     )
 
 
-def load_model(folder: Path | str, device: torch.device | str = "cpu", *, verify: bool = False) -> SavedModel:
-    """Open a saved model. `verify` also reads the files over 512 MiB, to compare their checksums."""
+def load_model(
+    folder: Path | str,
+    device: torch.device | str = "cpu",
+    *,
+    verify: bool = False,
+    allow_imports: AllowedImports = (),
+    encoder: OwnEncoder | None = None,
+) -> SavedModel:
+    """Open a saved model. Code that the folder names is imported only if `allow_imports` allows it.
+
+    Args:
+        folder: The `model` folder of a training run, or a folder that `save_model` wrote.
+        device: Where the encoder and exact search run.
+        verify: Also read the files over 512 MiB, to compare their checksums.
+        allow_imports: For a model with your own encoder: the packages that it may be imported from, or True for any.
+        encoder: Instead, a module like the one that was trained, or a function that makes one. It is not changed.
+
+    Raises:
+        UserError: If the folder is no model, is damaged, or names code that is not allowed.
+    """
+    is_list_of_names = isinstance(allow_imports, Collection) and all(isinstance(name, str) for name in allow_imports)
+    if not (isinstance(allow_imports, bool) or is_list_of_names):
+        raise UserError(f"allow_imports must be a list of package names, or true; got {allow_imports!r:.80}")
+    if not (encoder is None or callable(encoder)):
+        raise UserError(f"encoder must be a torch.nn.Module, or a function that makes one; got {encoder!r:.80}")
     folder, device = published(Path(folder).expanduser()), resolve_device(device)
     manifest = read_manifest(folder, verify)
     try:
-        model = _assemble(folder, manifest, device)
+        # Drawing weights that are then replaced must not move the caller's seed.
+        with torch.random.fork_rng(devices=[]):
+            trained_encoder = _load_encoder(folder, manifest["encoder"], allow_imports, encoder)
+            model = _assemble(folder, manifest, trained_encoder, device)
     except UserError:
         raise
     except (KeyError, TypeError, ValueError, RuntimeError, SafetensorError, FileNotFoundError) as error:
-        cause = " ".join(str(error).split())[:300]
-        raise damaged(folder, f"its files do not fit {MANIFEST_FILE} ({type(error).__name__}: {cause})") from error
+        raise damaged(folder, f"its files do not fit {MANIFEST_FILE} ({_in_one_line(error)})") from error
     model.encoder.to(device)
     if hasattr(model.featurizer, "to"):  # It runs a frozen network.
         model.featurizer.to(device)
