@@ -45,4 +45,4 @@ hydra:
   sweep:
     dir: ${sweep_folder:${output_dir},${now:%Y-%m-%d_%H-%M-%S_%f}}
 
-per_loss: {} # An experiment's settings for single losses; see docs/config.md.
+per_loss: {} # An experiment's settings for single losses; see docs/training.md.

@@ -61,10 +61,11 @@ def run_rank() -> None:
     import_lightning()
     from hydra import compose, initialize_config_dir
 
-    from topk_train.cli.fitting import train
+    from topk_train.cli.settings import typed_config
+    from topk_train.training.fit import fit
 
     with initialize_config_dir(str(CONF), version_base="1.3"):
-        train(compose("config", overrides))
+        fit(typed_config(compose("config", overrides)))
 
 
 def measure(labels: int, ranks: int, steps: int, overrides: list[str]) -> dict[str, float]:

@@ -2,8 +2,10 @@
 
 from hydra import compose, initialize_config_dir
 
-from topk_train.cli.fitting import train
 from topk_train.cli.main import CONF
+from topk_train.cli.settings import typed_config
+from topk_train.reports.html import write_report
+from topk_train.training.fit import fit
 
 TINY = [
     "data.num_labels=200",
@@ -22,4 +24,9 @@ def configure(*overrides, root="config"):
 
 
 def run(folder, *overrides, save_model=False):
-    return train(configure(*overrides, f"output_dir='{folder}'"), overrides, save_model=save_model)
+    return train(configure(*overrides, f"output_dir='{folder}'"), overrides, save_model)
+
+
+def train(config, overrides=(), save_model=False):
+    report = write_report if save_model else None
+    return fit(typed_config(config, overrides), build_model=save_model, write_report=report).result

@@ -19,7 +19,7 @@ LAYERS = [
 LIBRARY_USERS = {
     "hydra": {"cli"},
     "omegaconf": {"cli"},
-    "pytorch_lightning": {"training", "cli"},
+    "pytorch_lightning": {"training"},
     "lightning_fabric": {"training"},
     "wandb": {"training"},
     "fastapi": {"server"},

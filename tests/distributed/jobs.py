@@ -12,8 +12,9 @@ import pytorch_lightning as pl
 import torch.distributed as dist
 from omegaconf import OmegaConf
 
+from tests import runs
 from tests.runs import configure
-from topk_train.cli import fitting
+from topk_train.training import fit as fitting
 from topk_train.training.checkpoint import VECTORS
 
 # 50 labels are uneven on 3 ranks. The last batch has one row, so that the other ranks idle.
@@ -82,16 +83,16 @@ def _arrays(module):
 
 
 def train(config, save_model=False):
-    fit_and_test, seen = fitting.fit_and_test, {}
+    train_and_test, seen = fitting.train_and_test, {}
 
     def watched(module, *arguments, **options):
         seen.update(module=module, start=_arrays(module))
-        result = fit_and_test(module, *arguments, **options)
+        result = train_and_test(module, *arguments, **options)
         seen.update(tensors=_arrays(module))
         return result
 
-    with patch.object(fitting, "fit_and_test", watched):
-        result = fitting.train(config, save_model=save_model)
+    with patch.object(fitting, "train_and_test", watched):
+        result = runs.train(config, save_model=save_model)
     module = seen["module"]
     has_spilled = module.outcome is not None and module.outcome.spill is not None
     parts = (module.head.labels, seen["start"], seen["tensors"], has_spilled, module.ranks.bytes_sent)

@@ -3,13 +3,14 @@
 import numpy as np
 import torch
 
-from tests.distributed.jobs import config_for
 from tests.distributed.test_equivalence import LOSSES
-from topk_train.cli.builders import build_surrogate, choose_loss
 from topk_train.data.sets.synthetic import load_synthetic
 from topk_train.losses.surrogate import Targets
 from topk_train.models.heads.exact import DenseHead, Head
 from topk_train.parallel.ranks import Ranks
+from topk_train.training.config import TrainConfig
+from topk_train.training.defaults import Statistics
+from topk_train.training.resolve import build_loss, resolve
 
 SCORES = [2.0, 0.0, -1.0, 1.0, 0.0, 3.0]
 
@@ -22,7 +23,7 @@ def losses_and_gradients(configs):
     for config in configs:
         for kind in (DenseHead, Head):
             head = kind(torch.tensor(SCORES, dtype=torch.float64)[own.start : own.stop, None], len(SCORES), ranks)
-            loss, _ = head(build_surrogate(config), torch.ones(1, 1, dtype=torch.float64), truth)
+            loss, _ = head(build_loss(config.loss, config.k), torch.ones(1, 1, dtype=torch.float64), truth)
             loss.sum().backward()
             gradient = torch.cat(ranks.gather_uneven(head.table.pending[0].to_dense(len(own))))
             found.append([loss.item(), *gradient[:, 0].tolist()])
@@ -30,9 +31,8 @@ def losses_and_gradients(configs):
 
 
 def test_losses_gradients_and_rankings_on_1_2_and_4_shards(workers):
-    configs = [config_for(f"loss={loss}", {"k": 3}) for loss in LOSSES]
-    for config in configs:
-        choose_loss(config, load_synthetic(len(SCORES), 5, 1, 1, 2))
+    data = Statistics.of(load_synthetic(len(SCORES), 5, 1, 1, 2))
+    configs = [resolve(TrainConfig.from_options({"loss": loss, "k": 3}), data) for loss in LOSSES]
     expected, _ = losses_and_gradients(configs)
     assert (np.abs(expected[:, 1:]).sum(axis=1) > 0).all()
     for size in (2, 4):

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 from tests.distributed.jobs import (
     EXACT,
@@ -16,6 +17,9 @@ from tests.distributed.jobs import (
     train,
     untimed,
 )
+from tests.training.test_label_head import trained_on_share
+from topk_train import TrainConfig, fit
+from topk_train.data.sets.synthetic import load_synthetic
 from topk_train.inference.saved_model import load_model
 from topk_train.training.checkpoint import VECTORS
 
@@ -181,3 +185,26 @@ def test_the_shortlist_with_an_empty_shard_and_idle_ranks(workers, tmp_path):
     for strategy in ("sharded", "ddp"):
         ranks = workers.run(3, train, placed(config, tmp_path / strategy, 3, strategy))
         assert_same_tensors(ranks, alone.tensors, 1e-9)  # Both labels are always on the shortlist.
+
+
+def test_the_public_head_under_torchs_ddp_matches_one_process(workers):
+    for weights in workers.run(2, trained_on_share):
+        for found, expected in zip(weights, trained_on_share(), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=0, atol=1e-10)
+
+
+def answers_of_a_job_without_a_folder(options):
+    data = load_synthetic(50, 41, 13, 7, 6)  # The last batch leaves one of two ranks no row.
+    torch.manual_seed(0)
+    encoder = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Tanh())
+    config = TrainConfig.from_options({"k": 3, "data.batch_size": 10, "trainer.max_epochs": 2, **options})
+    model = fit(config.with_options({"trainer.precision": 64, "device": "cpu"}), data, encoder=encoder)
+    return model.predict(data.test.features.dense) if model.result.index else None
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "sharded"])
+def test_rank_0_of_a_job_without_a_folder_gets_the_whole_model(strategy, workers):
+    first, second = workers.run(2, answers_of_a_job_without_a_folder, {"trainer.devices": 2, "strategy": strategy})
+    assert second is None
+    for found, expected in zip(first, answers_of_a_job_without_a_folder({}), strict=True):
+        assert found.labels == expected.labels and found.scores == pytest.approx(expected.scores, abs=1e-5)

@@ -24,9 +24,8 @@ from tests.distributed.jobs import (
     with_all_state,
     with_signal,
 )
-from topk_train.cli import builders
 from topk_train.errors import DivergenceError, UserError
-from topk_train.training import checkpoint
+from topk_train.training import builders, checkpoint
 from topk_train.training.checkpoint import VECTORS, list_checkpoints
 
 

@@ -48,7 +48,7 @@ def _serve(pipe):
 class Workers:
     def __init__(self):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["topk_train.cli.fitting", "torch._dynamo", "numba.cpython.mathimpl"])
+        self.context.set_forkserver_preload(["topk_train.training.fit", "torch._dynamo", "numba.cpython.mathimpl"])
         self.folder = tempfile.TemporaryDirectory()
         self.processes, self.pipes, self.size = [], [], 0
 

@@ -46,7 +46,7 @@ def test_released_functions_and_classes_take_the_same_calls():
     assert list(filter(None, (broken_call(*line) for line in released("call")))) == []
 
 
-@pytest.mark.parametrize("old", ["weight hidden k", "hidden weight k * gone=", "hidden weight"])
+@pytest.mark.parametrize("old", ["weight hidden k", "hidden weight k * gone=", "hidden"])
 def test_the_check_sees_a_break(old):
     assert broken_call("topk_train:linear_topk", "hidden", "weight", "k") is None
     assert broken_call("topk_train:linear_topk", *old.split())

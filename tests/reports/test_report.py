@@ -18,7 +18,7 @@ from topk_train.ragged import Ragged
 from topk_train.reports.html import write_report
 from topk_train.reports.html.chart import MOST_POINTS, line_chart, ticks
 from topk_train.training.callbacks.sample import Sample
-from topk_train.training.run import RunResult
+from topk_train.training.result import RunResult
 
 CONFIG = {"k": 2, "loss": {"name": "lk"}, "model": {"kind": "bag"}, "head": {"name": "dense"}}
 METRICS = {"train/seconds": 1.0, "train/steps": 4, "train/best_step": 2, "val/top2_error": 0.5, "val/rows": 4}

@@ -9,10 +9,11 @@ from omegaconf import OmegaConf
 
 from tests.runs import TINY, configure, run
 from topk_train import Predictor
-from topk_train.cli import settings
 from topk_train.cli.main import CONF
+from topk_train.cli.settings import typed_config
 from topk_train.data.sets.synthetic import load_synthetic
 from topk_train.errors import DivergenceError, UserError
+from topk_train.training.presets import flatten
 
 LOSSES = sorted(path.stem for path in (CONF / "loss").glob("*.yaml"))
 
@@ -37,7 +38,7 @@ def test_the_folder_keeps_the_contract_and_the_model_gives_its_figures(tmp_path)
     result = run(tmp_path, *TINY, "head=shortlist", "callbacks.retrieval.every_validation=true", save_model=True)
     names = {"config.yaml", "metrics.json", "metrics.csv", "checkpoints", "model", "report.html"}
     assert names <= {path.name for path in tmp_path.iterdir()}
-    assert "auto" not in dict(settings.flatten(OmegaConf.load(tmp_path / "config.yaml"))).values()
+    assert "auto" not in dict(flatten(OmegaConf.load(tmp_path / "config.yaml"))).values()
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     keys = ["top5_error", "p@1", "p@5", "r@5", "ndcg@5", "psp@5", "regret", "faiss_recall", "rows"]
     assert {"train/seconds", *(f"{stage}/{key}" for stage in ("val", "test") for key in keys)} <= set(metrics)
@@ -141,16 +142,12 @@ def test_mistakes_get_a_message(overrides, message, tmp_path):
 @pytest.mark.parametrize("experiment", sorted(path.stem for path in (CONF / "experiment").glob("*.yaml")))
 @pytest.mark.parametrize("loss", ["lk_sparse", "cross_entropy"])
 def test_every_experiment_composes_with_other_losses(experiment, loss):
-    config = configure(f"experiment={experiment}", f"loss={loss}")
-    settings.apply_per_loss(config, [])
-    settings.check(config)
-    assert config.loss.name == loss
+    assert typed_config(configure(f"experiment={experiment}", f"loss={loss}")).loss.name == loss
 
 
 def test_per_loss_settings_yield_to_the_command_line():
     overrides = ["loss=l4", "+per_loss.l4={k:2,seed:7}", "+per_loss.lk={k:9}", "seed=3"]
-    config = configure(*overrides)
-    settings.apply_per_loss(config, overrides)
+    config = typed_config(configure(*overrides), overrides)
     assert (config.k, config.seed) == (2, 3)
 
 

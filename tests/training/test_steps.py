@@ -7,10 +7,13 @@ from torch.testing import assert_close
 
 from tests.losses.reference import row_losses
 from tests.runs import configure, run
-from topk_train.cli import builders
+from topk_train.cli.settings import typed_config
 from topk_train.kernels.rows import RowGradient
 from topk_train.models.inputs import to_inputs
 from topk_train.models.table import random_rows
+from topk_train.training import builders
+from topk_train.training.resolve import build_loss
+from topk_train.training.sources import load_dataset
 from topk_train.training.table_optimizer import TableRule
 
 SETTINGS = [
@@ -28,8 +31,8 @@ def test_accumulated_and_clipped_steps_match_autograd(loss, head, tmp_path):
     overrides = [*SETTINGS, f"loss={loss}", f"head={head}"]
     run(tmp_path, *overrides)
 
-    config = configure(*overrides)
-    encoder, dataset = builders.build_encoder(config, builders.load_dataset(config), None)
+    config = typed_config(configure(*overrides))
+    encoder, dataset = builders.build_encoder(config, load_dataset(config))
     weight = random_rows(range(20), encoder.dim, 1.0, 0).double().requires_grad_()
     parameters, schedule = [weight, *encoder.double().parameters()], builders.build_schedule(config, 14)
     for step in range(4):
@@ -37,7 +40,7 @@ def test_accumulated_and_clipped_steps_match_autograd(loss, head, tmp_path):
         optimizer.zero_grad()
         batch = dataset.train.take(torch.cat([torch.tensor(rows) for rows in schedule.batches(step)]).numpy())
         scores = encoder(to_inputs(batch.features)) @ weight.T
-        row_losses(builders.build_surrogate(config), scores, torch.tensor(batch.labels.ids)).mean().backward()
+        row_losses(build_loss(config.loss, config.k), scores, torch.tensor(batch.labels.ids)).mean().backward()
         assert torch.nn.utils.clip_grad_norm_(parameters, 0.2) > 0.2
         optimizer.step()
 

@@ -12,10 +12,12 @@ from tests.distributed.commands import ROOT
 from tests.distributed.jobs import dense_rows, placed, train, with_signal
 from tests.distributed.wandb_mock import KEY, offline_runs, private_variables, wandb_service
 from tests.runs import configure
-from topk_train.cli import builders, settings
+from topk_train.cli.settings import typed_config
 from topk_train.data.sets.synthetic import load_synthetic
 from topk_train.errors import UserError
 from topk_train.parallel.signals import Preempted
+from topk_train.training.defaults import Statistics
+from topk_train.training.resolve import build_loss, resolve
 from topk_train.training.wandb_logger import STEP, wandb_loggers
 
 
@@ -110,7 +112,6 @@ def test_every_value_of_a_sweep_is_a_valid_setting(name):
         trial = {key: values[place % len(values)] for key, values in ranges.items()}
         fixed = [word for word in sweep["command"] if "=" in word]
         config = configure(*fixed, *(f"{key}={value}" for key, value in trial.items()))
-        settings.check(config)
-        builders.choose_loss(config, load_synthetic(20, 5, 1, 1, 2))
-        assert builders.build_surrogate(config).name == trial.get("loss", "lk_ranked")
+        config = resolve(typed_config(config), Statistics.of(load_synthetic(20, 5, 1, 1, 2)))
+        assert build_loss(config.loss, config.k).name == trial.get("loss", "lk_ranked")
     assert ("early_terminate" in sweep) == (sweep["method"] == "bayes")

@@ -10,10 +10,12 @@ from hydra import compose
 from omegaconf import DictConfig
 
 from topk_train import __version__
-from topk_train.cli import settings
+from topk_train.cli.settings import apply_per_loss, override_key, plain, typed_config
 from topk_train.errors import UserError
 from topk_train.parallel.placement import find_placement
 from topk_train.reports.comparison.space import Axis
+from topk_train.training.config import TrainConfig
+from topk_train.training.presets import AUTO, flatten
 
 OWN_OPTIONS = ("losses", "baseline", "trials", "seeds", "search", "output_dir", "resume")
 # These do not change a result, so they may differ when a comparison resumes.
@@ -21,15 +23,10 @@ FREE_KEYS = (
     "logger.", "trainer.enable_progress_bar", "trainer.log_every_n_steps", "trainer.timeout_minutes",
     "checkpoint.every_",
 )  # fmt: skip
-SEARCHABLE = tuple(key for key, (kind, *_) in settings.NUMBERS.items() if kind is float)
-
-
-def _key(override: str) -> str:
-    return override.partition("=")[0].lstrip("+~")
 
 
 def _setup(config: DictConfig) -> dict[str, Any]:
-    flat = settings.flatten({key: value for key, value in settings.plain(config).items() if key not in OWN_OPTIONS})
+    flat = flatten({key: value for key, value in plain(config).items() if key not in OWN_OPTIONS})
     return {key: value for key, value in flat if not key.startswith(FREE_KEYS)}
 
 
@@ -88,8 +85,9 @@ def _axes(search: dict[str, Any] | None) -> list[Axis]:
 def _check_searchable(axes: Sequence[Axis], configs: dict[str, DictConfig]) -> None:
     """Beyond the known fractions, any option that holds a fraction will do, such as one of a user's own loss."""
     fractions = {key for config in configs.values() for key, value in _setup(config).items() if type(value) is float}
+    fractions |= set(TrainConfig.fraction_keys())
     for axis in axes:
-        if unknown := [key for key in axis.keys if key not in SEARCHABLE and key not in fractions]:
+        if unknown := [key for key in axis.keys if key not in fractions]:
             raise UserError(f"search.{axis.name} names {unknown[0]}, which is not an option that takes a fraction")
 
 
@@ -99,7 +97,7 @@ def _check_options(config: DictConfig, keys: Sequence[str]) -> None:
     for name in ("trials", "seeds"):
         if type(config[name]) is not int or config[name] < 1:
             raise UserError(f"{name} must be a whole number of at least 1; got {config[name]!r}")
-    if config.resume not in (None, settings.AUTO):
+    if config.resume not in (None, AUTO):
         raise UserError("compare resumes by itself; give the comparison's folder as output_dir, and leave resume out")
     if (config.trainer.devices, config.trainer.num_nodes) != (1, 1) or find_placement() is not None:
         raise UserError(
@@ -109,27 +107,27 @@ def _check_options(config: DictConfig, keys: Sequence[str]) -> None:
 
 
 def _loss_configs(losses: Sequence[str], overrides: Sequence[str]) -> dict[str, DictConfig]:
-    common = [item for item in overrides if _key(item).split(".")[0] not in (*OWN_OPTIONS, "loss")]
-    unused = loss_options = [item.lstrip("+") for item in overrides if _key(item).startswith("loss.")]
+    common = [item for item in overrides if override_key(item).split(".")[0] not in (*OWN_OPTIONS, "loss")]
+    unused = loss_options = [item.lstrip("+") for item in overrides if override_key(item).startswith("loss.")]
     configs = {}
     for loss in losses:
         config = compose("config", [*common, f"loss={loss}"])
-        if own := [item for item in loss_options if _key(item).removeprefix("loss.") in config.loss]:
+        if own := [item for item in loss_options if override_key(item).removeprefix("loss.") in config.loss]:
             config = compose("config", [*common, f"loss={loss}", *own])
             unused = [item for item in unused if item not in own]
-        settings.apply_per_loss(config, overrides)
-        settings.check(config)
+        apply_per_loss(config, overrides)
+        typed_config(config)  # It refuses a bad setting.
         configs[loss] = config
     if unused:
-        raise UserError(f"none of the losses {', '.join(losses)} has the option {_key(unused[0])}")
+        raise UserError(f"none of the losses {', '.join(losses)} has the option {override_key(unused[0])}")
     return configs
 
 
 def make_plan(config: DictConfig, overrides: Sequence[str]) -> Plan:
-    keys, options = list(map(_key, overrides)), settings.plain(config)
+    keys, options = list(map(override_key, overrides)), plain(config)
     _check_options(config, keys)
     losses, axes, baseline = _losses(options["losses"]), _axes(options["search"]), config.baseline
-    if baseline == settings.AUTO:
+    if baseline == AUTO:
         baseline = "cross_entropy" if "cross_entropy" in losses else losses[0]
     if baseline not in losses:
         raise UserError(f"baseline must be one of the losses ({', '.join(losses)}); got {baseline!r}")

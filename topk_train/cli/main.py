@@ -18,9 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from topk_train.cli.arguments import parse
 from topk_train.cli.run_folder import sweep_folder
 from topk_train.errors import UserError
-
-PACKAGE = Path(__file__).resolve().parent.parent
-CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
+from topk_train.training.presets import CONF
 
 
 def log_to_stderr() -> None:

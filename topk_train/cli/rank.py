@@ -6,30 +6,28 @@ import signal
 import sys
 import traceback
 
-from omegaconf import DictConfig, OmegaConf
-
 from topk_train.cli.fast_imports import import_lightning
 from topk_train.cli.main import explain, log_to_stderr
 from topk_train.cli.summary import summary
 from topk_train.parallel.launcher import receive_task, report_failure
+from topk_train.training.config import TrainConfig
 
 
-def train_rank(config: DictConfig, overrides: list[str], *, is_first: bool) -> None:
+def run_rank(config: TrainConfig, *, is_first: bool) -> None:
+    """Train in `config.output_dir`. The first rank prints the results."""
     import_lightning()
-    from topk_train.cli.fitting import train
+    from topk_train.reports.html import write_report
+    from topk_train.training.fit import fit
 
-    result = train(config, overrides)
+    model = fit(config, write_report=write_report)
     if is_first:
-        print(summary(config, result.metrics))
+        print(summary(config, model.metrics))
 
 
 def main() -> None:
     log_to_stderr()
     try:
-        task = json.loads(receive_task())
-        config = OmegaConf.create(task["config"])
-        OmegaConf.set_struct(config, True)
-        train_rank(config, task["overrides"], is_first=os.environ["RANK"] == "0")
+        run_rank(TrainConfig.from_tree(json.loads(receive_task())), is_first=os.environ["RANK"] == "0")
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # It comes from the terminal, and again from the launcher.
         sys.exit(128 + signal.SIGINT)

@@ -3,10 +3,11 @@
 import shlex
 from pathlib import Path
 
-from omegaconf import DictConfig
+from topk_train.training.config import TrainConfig
 
 
 def results_table(metrics: dict[str, float], k: int) -> str:
+    """The main figures, with a column for the validation rows and one for any test rows."""
     stages = [stage for stage in ("val", "test") if f"{stage}/rows" in metrics]
     shown = [f"top{k}_error", "p@1", f"p@{k}", f"r@{k}", f"ndcg@{k}", f"psp@{k}", "regret", "faiss_recall", "rows"]
     lines = [f"{'':14}" + "".join(f"{stage:>10}" for stage in stages)]
@@ -17,9 +18,10 @@ def results_table(metrics: dict[str, float], k: int) -> str:
     return "\n".join(lines)
 
 
-def summary(config: DictConfig, metrics: dict[str, float]) -> str:
+def summary(config: TrainConfig, metrics: dict[str, float]) -> str:
+    """The results, where the files are, and a command to try next."""
     folder = Path(config.output_dir)
-    if config.data._target_.endswith(("load_synthetic", "load_dirichlet")):
+    if "val/regret" in metrics:  # The data was generated.
         next_command = "python -m topk_train data=files data.train=YOUR_FILE"
     else:
         next_command = f"python -m topk_train predict {shlex.quote(f'model_dir={folder}/model')} input=YOUR_FILE"

@@ -1,25 +1,24 @@
 """`python -m topk_train`: trains, tests and saves a model."""
 
 import json
-import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from topk_train.cli import settings
-from topk_train.cli.rank import train_rank
+from topk_train.cli.rank import run_rank
 from topk_train.cli.run_folder import choose_folder, claim
+from topk_train.cli.settings import typed_config
 from topk_train.errors import UserError
 from topk_train.parallel.launcher import GRACE_SECONDS, launch
 from topk_train.parallel.placement import Placement, check_placement, find_placement, is_requeued
 from topk_train.parallel.signals import Preempted, pass_on
+from topk_train.training.config import TrainConfig
 
 ECHO_DELAY_SECONDS = 5
 
@@ -44,19 +43,8 @@ def _one_message(placement: Placement | None) -> Iterator[None]:
         ) from error
 
 
-def _check(config: DictConfig, placement: Placement | None) -> None:
-    settings.check(config)
-    devices, nodes = config.trainer.devices, config.trainer.num_nodes
-    if settings.AUTO in (devices, nodes, config.trainer.timeout_minutes):
-        raise UserError("trainer.devices, trainer.num_nodes and trainer.timeout_minutes must be numbers; got 'auto'")
-    if config.output_dir in (None, ""):
-        raise UserError("output_dir must be a folder, or auto")
-    if placement is not None or nodes > 1:
-        check_placement(placement, devices, nodes)
-
-
 @contextmanager
-def _run_folder(config: DictConfig, placement: Placement | None) -> Iterator[Path]:
+def _run_folder(config: TrainConfig, placement: Placement | None) -> Iterator[Path]:
     """Chosen and held by the first process of the job, since each would read another time from its clock."""
     hydra, folder = HydraConfig.get(), Path()
     with ExitStack() as stack:
@@ -80,29 +68,23 @@ def _wait_for_first(placement: Placement | None) -> None:
             text_of_first("done", placement, GRACE_SECONDS / 60)
 
 
-def _portable(config: DictConfig) -> Any:
-    """For ranks without Hydra: `${now:…}` and the like get one value for all, and references such as `${k}` stay."""
-    for key, value in settings.flatten(OmegaConf.to_container(config)):
-        if re.search(r"\$\{[\w.]+:", str(value)):
-            found = OmegaConf.select(config, key)
-            OmegaConf.update(config, key, OmegaConf.to_object(found) if OmegaConf.is_config(found) else found)
-    return OmegaConf.to_container(config)
-
-
 def run(config: DictConfig) -> None:
-    overrides, placement = list(HydraConfig.get().overrides.task), find_placement()
+    placement = find_placement()
     with _one_message(placement):
-        _check(config, placement)
+        settings = typed_config(config, HydraConfig.get().overrides.task)
+        devices, nodes = settings.trainer.devices, settings.trainer.num_nodes
+        if placement is not None or nodes > 1:
+            check_placement(placement, devices, nodes)
         try:
-            with _run_folder(config, placement) as folder:
-                config.output_dir = str(folder)
-                if is_requeued() and config.resume is not None and any(folder.glob("checkpoints/step-*")):
-                    config.resume = "auto"  # The job has got past the checkpoint that it started from.
-                if placement is None and config.trainer.devices > 1:
-                    task = json.dumps({"config": _portable(config), "overrides": overrides})
-                    launch([sys.executable, "-m", "topk_train.cli.rank"], config.trainer.devices, task)
+            with _run_folder(settings, placement) as folder:
+                settings = settings.with_options({"output_dir": folder})
+                if is_requeued() and settings.resume is not None and any(folder.glob("checkpoints/step-*")):
+                    # The job has got past the checkpoint that it started from.
+                    settings = settings.with_options({"resume": "auto"})
+                if placement is None and devices > 1:
+                    launch([sys.executable, "-m", "topk_train.cli.rank"], devices, json.dumps(settings.to_tree()))
                 else:
-                    train_rank(config, overrides, is_first=placement is None or placement.rank == 0)
+                    run_rank(settings, is_first=placement is None or placement.rank == 0)
         except Preempted as stop:
             try:
                 pass_on(stop.signal_number)

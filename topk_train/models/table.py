@@ -20,6 +20,7 @@ class Table(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(weight, requires_grad=False)
         self.pending: list[RowGradient] = []
+        self.has_optimizer = False  # `RowOptimizer` sets it, so that `LabelHead` can tell when it was forgotten.
 
 
 def empty_rows(rows: int, dim: int) -> Tensor:

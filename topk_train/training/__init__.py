@@ -1,1 +1,1 @@
-"""The LightningModule, the DataModule, callbacks, optimisers and checkpoints."""
+"""The training library. Start with `fit.py` for a whole run, and with `module.py` for one step."""

@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning_fabric.loggers import CSVLogger
 from pytorch_lightning.loggers import Logger
 
 from topk_train.data.dataset import Dataset
-from topk_train.training.run import RunResult
+from topk_train.training.result import RunResult
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,16 @@ def csv_loggers(output_dir: Path, config: dict[str, Any], is_resumed: bool) -> l
     return [MetricsFile(output_dir, name="", version="", flush_logs_every_n_steps=10**9)]
 
 
+def replay_history(history: list[dict[str, float]], loggers: Sequence[Logger]) -> None:
+    """Log a checkpoint's history again to the CSV loggers, which start their file anew. wandb continues by itself."""
+    for logger in loggers:
+        if isinstance(logger, CSVLogger):
+            for entry in history:
+                logger.log_metrics({key: value for key, value in entry.items() if key != "step"}, int(entry["step"]))
+
+
 def finish_loggers(loggers: list[Logger], result: RunResult, dataset: Dataset) -> None:
+    """Log the final figures, and close the loggers."""
     for logger in loggers:
         logger.log_metrics(result.metrics, int(result.metrics["train/steps"]))
         logger.finalize("success")

@@ -1,5 +1,7 @@
 """Finds the checkpoint to continue from, checks that it belongs to this run, and restores it."""
 
+import hashlib
+import json
 import logging
 import shutil
 from dataclasses import asdict
@@ -7,31 +9,46 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from topk_train.atomic import atomic_folder
+from topk_train.data.dataset import Dataset
 from topk_train.errors import UserError
 from topk_train.parallel.agreement import check_same, check_shared_folder
+from topk_train.training.callbacks.best_weights import BestWeightsCallback
 from topk_train.training.callbacks.checkpoints import CheckpointCallback
 from topk_train.training.checkpoint import STATE_FILE, list_checkpoints, load_tensors, read_state
+from topk_train.training.config import TrainConfig
 from topk_train.training.module import TopKModule
+from topk_train.training.presets import flatten
 
 log = logging.getLogger(__name__)
 
+# The settings that say what is being learnt, or in which order, or what shape the optimiser's state has.
+FIXED_KEYS = (
+    *("k", "seed", "label_reduction", "rare_label_power", "data.batch_size", "trainer.accumulate_grad_batches"),
+    *("optim.tables.name", "optim.dense.name"),
+)
+FIXED_GROUPS = ("model.", "loss.")
+FREE_KEYS = ("loss._target_", "model.device")  # Of those groups, these change no result.
+
 
 def find_checkpoint(resume: str | None, output_dir: Path) -> Path | None:
-    """`resume` is None, "auto", a checkpoint, or a folder of a run or of its checkpoints."""
+    """The checkpoint to continue from, or None for a new run, which may not start where another has checkpoints.
+
+    `resume` is None, "auto" for the latest in `output_dir`, a checkpoint, or the folder of a run or of its checkpoints.
+    """
     own = list_checkpoints(output_dir / "checkpoints")
     if resume == "auto":
         return own[-1] if own else None
     found = None
     if resume is not None:
         path = Path(str(resume)).expanduser()
-        options = (
-            [path] if (path / STATE_FILE).is_file() else list_checkpoints(path) + list_checkpoints(path / "checkpoints")
-        )
-        if not options:
+        is_checkpoint = (path / STATE_FILE).is_file()
+        choices = [path] if is_checkpoint else list_checkpoints(path) + list_checkpoints(path / "checkpoints")
+        if not choices:
             raise UserError(f"resume={resume} holds no checkpoint; give a run's folder or one of its step-… folders")
-        found = options[-1]
+        found = choices[-1]
     if own and (found is None or found.resolve() != own[-1].resolve()):
         raise UserError(
             f"{output_dir} already holds a run, up to {own[-1].name}. Continue it with resume=auto, or set another "
@@ -40,7 +57,20 @@ def find_checkpoint(resume: str | None, output_dir: Path) -> Path | None:
     return found
 
 
+def run_identity(config: TrainConfig, dataset: Dataset, encoder: nn.Module | None = None) -> dict[str, Any]:
+    """What must not change between a checkpoint and the run that resumes it, as JSON values."""
+    identity: dict[str, Any] = {"data": dataset.fingerprint, "the label count": dataset.num_labels}
+    for key, value in flatten(config.to_tree()):
+        if (key in FIXED_KEYS or key.startswith(FIXED_GROUPS)) and key not in FREE_KEYS:
+            identity[key] = value
+    if encoder is not None:
+        layers = [(name, type(layer).__name__, layer.extra_repr()) for name, layer in encoder.named_modules()]
+        identity["the digest of the encoder's layers"] = hashlib.sha256(repr(layers).encode()).hexdigest()[:8]
+    return json.loads(json.dumps(identity))
+
+
 def check_identity(checkpoint: Path, identity: dict[str, Any]) -> None:
+    """Raise `UserError`, naming each change, if `checkpoint` belongs to a run with another `run_identity`."""
     saved = read_state(checkpoint)["identity"]
     # A key that a later release adds is absent from older checkpoints, and is not held against them.
     changes = [
@@ -57,14 +87,17 @@ def check_identity(checkpoint: Path, identity: dict[str, Any]) -> None:
         )
 
 
-def check_ranks(module: TopKModule, keeper: CheckpointCallback, checkpoint: Path | None) -> None:
-    """Nodes are started one by one, and may have been given other files or options."""
-    check_shared_folder(keeper.folder.parent, module.ranks, module.device)
+def check_ranks_agree(module: TopKModule, best: BestWeightsCallback, checkpoint: Path | None) -> None:
+    """Refuse a job whose ranks differ. Nodes are started one by one, and may have been given other files or options."""
+    identity = {}
+    if isinstance(best, CheckpointCallback):
+        identity = best.identity
+        check_shared_folder(best.folder.parent, module.ranks, module.device)
     optimizer = module.optimizer
     facts = {
-        "their data": keeper.identity.get("data"),
-        "their model, loss, seed or batch size": keeper.identity,
-        "their head or strategy": [type(module.head).__name__, module.is_sharded],
+        "their data": identity.get("data"),
+        "their model, loss, seed or batch size": identity,
+        "their head or strategy": [type(module.head).__name__, module.is_sharded, module.head.num_labels],
         "their schedule": asdict(module.schedule),
         "their optimiser": [optimizer.dense_lr, optimizer.max_norm, *map(asdict, optimizer.table_rules.values())],
         "the checkpoint to resume": None if checkpoint is None else checkpoint.name,
@@ -72,22 +105,22 @@ def check_ranks(module: TopKModule, keeper: CheckpointCallback, checkpoint: Path
     check_same(facts, module.ranks, module.device)
 
 
-def restore(checkpoint: Path, module: TopKModule, keeper: CheckpointCallback, scaler: Any = None) -> None:
+def restore_run(checkpoint: Path, module: TopKModule, checkpoints: CheckpointCallback, scaler: Any = None) -> None:
+    """Load the weights, the optimiser's state, the progress and the loss scale, and find the best checkpoint so far."""
     state = read_state(checkpoint)
     load_tensors(checkpoint, module)
     module.step, module.history = state["step"], state["history"]
     module.seconds_before, module.step_seconds = state["seconds"], state["step_seconds"]
     if scaler is not None and state["loss_scaler"]:
         scaler.load_state_dict(state["loss_scaler"])
-    keeper.restore(state["selection"])
-    if keeper.best_step is not None:
-        source = checkpoint if keeper.best_step == module.step else checkpoint.with_name(keeper.best.name)
-        if not source.is_dir():
-            log.warning("The best checkpoint so far, %s, is gone; the best is chosen among later ones.", source)
-            keeper.best_step = keeper.best_value = None
-            keeper.misses = 0
-        elif module.ranks.rank == 0 and not keeper.best.is_dir():
-            with atomic_folder(keeper.best) as draft:
-                shutil.copytree(source, draft, dirs_exist_ok=True)
-    module.ranks.sum(torch.zeros((), device=module.device))  # Wait for that copy.
+    checkpoints.restore(state["selection"])
+    if checkpoints.best_step is not None:
+        best = checkpoint if checkpoints.best_step == module.step else checkpoint.with_name(checkpoints.best.name)
+        if not best.is_dir():
+            log.warning("The best checkpoint so far, %s, is gone; the best is chosen among later ones.", best)
+            checkpoints.best_step, checkpoints.best_value, checkpoints.misses = None, None, 0
+        elif module.ranks.rank == 0 and not checkpoints.best.is_dir():  # The run continues in another folder.
+            with atomic_folder(checkpoints.best) as draft:
+                shutil.copytree(best, draft, dirs_exist_ok=True)
+    module.ranks.sum(torch.zeros((), device=module.device))  # The other ranks wait for that copy.
     log.info("Resuming from %s.", checkpoint)

@@ -55,15 +55,22 @@ class Schedule:
         """The number of steps done at the first validation after `step` steps."""
         every = max(1, round(self.validate_every_epochs * self.steps_per_epoch))
         due = (step // every + 1) * every
+        # A validation just before the last one would add little.
         return self.total_steps if due + every // 4 > self.total_steps else due
 
+    def validates_after(self, steps_done: int) -> bool:
+        """Whether a validation follows when so many steps are done."""
+        return steps_done == self.next_validation(steps_done - 1)
+
     def batches(self, step: int) -> list[np.ndarray]:
+        """The training rows of each batch of a step, for all ranks together."""
         epoch, place = divmod(step, self.steps_per_epoch)
         size = self.batch_size * self.accumulate
         rows = _shuffled(self.rows, self.seed, epoch)[place * size : (place + 1) * size]
         return [rows[start : start + self.batch_size] for start in range(0, len(rows), self.batch_size)]
 
     def rate_factor(self, step: int) -> float:
+        """What the learning rates are multiplied by at this step."""
         warmup_steps = int(self.warmup * self.total_steps)
         if step < warmup_steps:
             return (step + 1) / (warmup_steps + 1)

@@ -1,4 +1,4 @@
-"""Lightning's strategies, for a module that exchanges its own gradients."""
+"""Lightning's strategies, for a module that exchanges its own gradients and stays on its device."""
 
 from typing import Any
 
@@ -9,17 +9,12 @@ from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy, Stra
 from topk_train.parallel.ranks import Ranks
 
 
-def _leave_signals_alone(trainer: Any) -> None:
-    """On SIGTERM, Lightning starts a collective inside the handler, which can hang, and then exits with code 0."""
-    trainer._signal_connector.register_signal_handlers = lambda: None
-
-
 class _JoinedJob(LightningEnvironment):
-    """Tells Lightning the ranks, so that it neither guesses them from the launcher's variables nor starts any."""
+    """Tells Lightning the ranks, so that it does not guess them from the launcher's variables."""
 
-    def __init__(self, ranks: Ranks, local_rank: int) -> None:
+    def __init__(self, ranks: Ranks, nodes: int) -> None:
         super().__init__()
-        self.ranks, self._local_rank = ranks, local_rank
+        self.ranks, self.ranks_per_node = ranks, ranks.size // nodes
 
     def world_size(self) -> int:
         return self.ranks.size
@@ -28,52 +23,51 @@ class _JoinedJob(LightningEnvironment):
         return self.ranks.rank
 
     def local_rank(self) -> int:
-        return self._local_rank
+        return self.ranks.rank % self.ranks_per_node
 
     def teardown(self) -> None:
-        pass
+        """The job's variables are the launcher's, so they stay."""
 
 
 class SummingStrategy(DDPStrategy):
-    """Runs in an existing process group, and leaves the module unwrapped.
+    """Runs in a process group that exists already, and does not wrap the module in DistributedDataParallel.
 
-    DistributedDataParallel would overwrite each rank's shard with rank 0's, refuses a model made of tables alone, and
-    reorders its sums after the first step, so that a resumed run would differ from an unbroken one.
+    That wrapper would overwrite each rank's shard with rank 0's, refuses a model made of tables alone, and reorders
+    its sums after the first step, so that a resumed run would differ from an unbroken one.
     """
 
     def __init__(self, ranks: Ranks, device: torch.device, nodes: int) -> None:
-        super().__init__(cluster_environment=_JoinedJob(ranks, ranks.rank % (ranks.size // nodes)))
-        self._device = device
+        super().__init__(cluster_environment=_JoinedJob(ranks, nodes))
+        self.device = device
 
     @property
     def root_device(self) -> torch.device:
-        return self._device
+        return self.device
 
-    def _configure_launcher(self) -> None:
-        pass
-
-    def _setup_model(self, model: Any) -> Any:
-        return model
+    @property
+    def launcher(self) -> None:
+        """The ranks are running already."""
 
     def setup_distributed(self) -> None:
         self.set_world_ranks()
 
     def setup(self, trainer: Any) -> None:
-        _leave_signals_alone(trainer)
-        Strategy.setup(self, trainer)
+        trainer.accelerator.setup(trainer)
+        if trainer.state.fn == "fit":
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
 
     def teardown(self) -> None:
-        pass  # Lightning would move the model to the CPU, away from the optimiser's state.
+        """Lightning would move the model to the CPU, away from the optimiser's state."""
 
 
 class OneDeviceStrategy(SingleDeviceStrategy):
-    def setup(self, trainer: Any) -> None:
-        _leave_signals_alone(trainer)
-        super().setup(trainer)
+    """Runs in this process alone."""
 
     def teardown(self) -> None:
-        pass  # As above.
+        """Lightning would move the model to the CPU, away from the optimiser's state."""
 
 
 def strategy_for(ranks: Ranks, device: torch.device, nodes: int = 1) -> Strategy:
+    """The strategy for this rank, in a job on so many nodes."""
     return SummingStrategy(ranks, device, nodes) if ranks.size > 1 else OneDeviceStrategy(device)

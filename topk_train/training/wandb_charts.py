@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from topk_train.data.dataset import Dataset
-from topk_train.training.run import RunResult
+from topk_train.training.result import RunResult
 
 SHOWN_ROWS = 200
 

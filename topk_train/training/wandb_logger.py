@@ -15,7 +15,8 @@ from topk_train.atomic import write_text
 from topk_train.data.dataset import Dataset
 from topk_train.errors import UserError
 from topk_train.training.loggers import Publisher, csv_loggers
-from topk_train.training.run import RunResult
+from topk_train.training.presets import flatten
+from topk_train.training.result import RunResult
 from topk_train.training.wandb_charts import charts
 
 log = logging.getLogger(__name__)
@@ -24,15 +25,6 @@ FORMAT_VERSION = 1
 MODES = ("auto", "online", "offline", "disabled")
 STEP = "trainer/global_step"  # wandb's own step may not go back, as ours does when a killed job resumes.
 START_SECONDS = 30
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Under the dotted keys that sweeps use; a nested config would show each swept setting twice."""
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        elif key != "_target_":
-            yield f"{prefix}{key}", value
 
 
 class RunLogger(WandbLogger, Publisher):
@@ -148,7 +140,8 @@ def wandb_loggers(
         **{key: str(value) for key, value in (names | {"name": name, "group": group}).items() if value is not None},
         "tags": [str(tag) for tag in tags] if tags else None,
         "dir": output_dir,
-        "config": dict(_flat(config)),
+        # Under the dotted keys that sweeps use; a nested config would show each swept setting twice.
+        "config": {key: value for key, value in flatten(config) if not key.endswith("._target_")},
         "reinit": "finish_previous",
         "settings": wandb.Settings(init_timeout=START_SECONDS, finish_timeout=60 * finish_minutes, quiet=True),
     }

@@ -7,6 +7,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from topk_train.data.dataset import Split
+from topk_train.data.tensor_rows import TensorRows
 from topk_train.reports.html.markup import Content, section, table, tag, user_text
 from topk_train.reports.html.rows import STAGE_NAMES, RankedRows
 
@@ -27,6 +28,8 @@ def _thumbnail(pixels: np.ndarray) -> Element:
 
 def _input(split: Split, row: int) -> Element:
     dense, bags = split.features.dense, split.features.bags
+    if isinstance(dense, TensorRows):
+        return tag("code", f"a tensor of shape {tuple(dense.shape[1:])}")
     if dense is not None and dense.ndim == 4:
         return _thumbnail(dense[row])
     if split.texts is not None:

@@ -13,7 +13,7 @@ from topk_train.data.dataset import Dataset, Split
 from topk_train.reports.html import errors, examples, progress
 from topk_train.reports.html.markup import tag, user_text
 from topk_train.reports.html.rows import RankedRows
-from topk_train.training.run import RunResult
+from topk_train.training.result import RunResult
 
 OFFLINE = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 

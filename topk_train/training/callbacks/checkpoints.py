@@ -1,4 +1,4 @@
-"""Decides when to save, which checkpoint is the best, and when to stop."""
+"""Decides when to write a checkpoint: after each validation, every so often, and when a signal asks the run to stop."""
 
 import logging
 import shlex
@@ -8,23 +8,31 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import pytorch_lightning as pl
 import torch
+from torch import Tensor
 
-from topk_train.errors import UserError
 from topk_train.parallel.signals import Preempted, catch_stop_signals
-from topk_train.training.checkpoint import checkpoint_name, remove_checkpoints, save_checkpoint
+from topk_train.training.callbacks.best_weights import BestWeightsCallback
+from topk_train.training.checkpoint import (
+    checkpoint_name,
+    load_tensors,
+    read_label_vectors,
+    remove_checkpoints,
+    save_checkpoint,
+)
 from topk_train.training.module import TopKModule
 
 log = logging.getLogger(__name__)
 
-LOWER_IS_BETTER = ("error", "regret", "risk", "latency_ms")
 
+class CheckpointCallback(BestWeightsCallback):
+    """Keeps the latest and the best weights on disk, with all that resuming needs.
 
-class CheckpointCallback(pl.Callback):
-    """Saves after each validation, every so many minutes or steps, and on a signal; keeps the latest and the best.
-
-    Stops early after `patience` validations without a new best `monitor`. A tie goes to the later checkpoint.
+    Args:
+        folder: Where the checkpoints go.
+        identity: What a run must share with this one to resume from them; see `resume.run_identity`.
+        monitor, patience: As for `BestWeightsCallback`.
+        every_minutes, every_n_steps: How often to save between validations.
     """
 
     def __init__(
@@ -36,28 +44,25 @@ class CheckpointCallback(pl.Callback):
         every_minutes: float | None = None,
         every_n_steps: int | None = None,
     ) -> None:
-        self.folder, self.identity, self.monitor, self.patience = folder, identity, monitor, patience
+        super().__init__(monitor, patience)
+        self.folder, self.identity = folder, identity
         self.every_minutes, self.every_n_steps = every_minutes, every_n_steps
-        self.best_step: int | None = None
-        self.best_value: float | None = None
-        self.misses = 0
-        self.signal_number = 0
+        self.signal_number = 0  # Of the stop signal that this process has received, if any.
         self._release_signals: Callable[[], None] = lambda: None
 
     @property
     def best(self) -> Path:
+        """The checkpoint with the best validation."""
         assert self.best_step is not None
         return self.folder / checkpoint_name(self.best_step)
 
-    @property
-    def has_stalled(self) -> bool:
-        return self.patience is not None and self.misses >= self.patience
-
     def restore(self, state: dict[str, Any]) -> None:
+        """Take over an earlier run's judgement, unless that was by another figure."""
         if state["monitor"] == self.monitor:
             self.best_step, self.best_value, self.misses = state["best_step"], state["best_value"], state["misses"]
 
     def save(self, module: TopKModule) -> None:
+        """Write a checkpoint, and remove those that are neither the latest nor the best."""
         scaler = getattr(module.trainer.precision_plugin, "scaler", None)
         state = {
             "identity": self.identity,
@@ -76,6 +81,16 @@ class CheckpointCallback(pl.Callback):
             for logger in module.loggers:
                 logger.save()
 
+    def load_best(self, module: TopKModule) -> None:
+        load_tensors(self.best, module)
+
+    def gather_label_vectors(self, module: TopKModule) -> Tensor | None:
+        if not module.is_sharded:
+            return super().gather_label_vectors(module)
+        # Through the files, no other rank needs room for the whole table.
+        is_first = module.ranks.rank == 0
+        return read_label_vectors(self.best, module.head.num_labels, module.encoder.dim) if is_first else None
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Before this hook and after training there is nothing to save, so a signal may simply end the process.
         def note(number: int) -> None:
@@ -87,56 +102,37 @@ class CheckpointCallback(pl.Callback):
         self._saved_at = time.monotonic()
         self._release_signals = catch_stop_signals(note)
 
-    def _agree(self, module: TopKModule, is_due: bool) -> tuple[int, bool]:
-        """The signal that any rank has received, and whether any wants to save."""
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if pl_module.schedule.validates_after(pl_module.step):
+            return  # A checkpoint from before this step's validation would resume without it.
+        is_late = self.every_minutes is not None and time.monotonic() - self._saved_at > 60 * self.every_minutes
+        is_round = self.every_n_steps is not None and pl_module.step % self.every_n_steps == 0
+        signal_number, is_due = self._agree(pl_module, is_late or is_round)
+        if signal_number or is_due:
+            self.save(pl_module)
+        self._stop_on(signal_number, pl_module)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        super().on_validation_end(trainer, pl_module)
+        if trainer.state.fn == "fit":
+            self._stop_on(self._agree(pl_module)[0], pl_module)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._release_signals()
+        self._stop_on(self._agree(pl_module)[0], pl_module)  # A signal may have come after the last checkpoint.
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._release_signals()
+
+    def _agree(self, module: TopKModule, is_due: bool = False) -> tuple[int, bool]:
+        """The signal that any rank has received, or 0, and whether any rank wants to save."""
         if module.ranks.size == 1:
             return self.signal_number, is_due
         number, due = module.ranks.max(torch.tensor([self.signal_number, is_due], device=module.device)).tolist()
         return number, bool(due)
 
-    def _stop(self, module: TopKModule, number: int) -> None:
-        name, folder = signal.Signals(number).name, shlex.quote(f"output_dir={self.folder.parent}")
-        log.info("%s: saved step %d. To continue, run again with %s resume=auto", name, module.step, folder)
-        raise Preempted(number)
-
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if pl_module.step == pl_module.schedule.next_validation(pl_module.step - 1):
-            return  # A checkpoint from before this step's validation would resume without it.
-        is_late = self.every_minutes is not None and time.monotonic() - self._saved_at > 60 * self.every_minutes
-        is_round = self.every_n_steps is not None and pl_module.step % self.every_n_steps == 0
-        number, is_due = self._agree(pl_module, is_late or is_round)
-        if number or is_due:
-            self.save(pl_module)
-        if number:
-            self._stop(pl_module, number)
-
-    def _select(self, module: TopKModule) -> None:
-        if self.monitor not in module.results:
-            raise UserError(
-                f"checkpoint.monitor={self.monitor} is not measured; choose from {', '.join(module.results)}"
-            )
-        value, sign = module.results[self.monitor], -1 if self.monitor.endswith(LOWER_IS_BETTER) else 1
-        # Sums differ in their last bits with the number of ranks, which must not decide anything.
-        gain = 1.0 if self.best_value is None else round(sign * (value - self.best_value), 12)
-        self.misses = 0 if gain > 0 else self.misses + 1
-        if gain >= 0:
-            self.best_step, self.best_value = module.step, value
-
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.state.fn != "fit":
-            return
-        self._select(pl_module)
-        self.save(pl_module)
-        if number := self._agree(pl_module, False)[0]:
-            self._stop(pl_module, number)
-        if self.has_stalled and pl_module.step < pl_module.schedule.total_steps:
-            log.info("Stopping early: %s has not improved in %d validations.", self.monitor, self.misses)
-        trainer.should_stop = self.has_stalled or pl_module.step >= pl_module.schedule.total_steps
-
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._release_signals()
-        if number := self._agree(pl_module, False)[0]:  # It came after the last checkpoint.
-            self._stop(pl_module, number)
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._release_signals()
+    def _stop_on(self, signal_number: int, module: TopKModule) -> None:
+        if signal_number:
+            name, folder = signal.Signals(signal_number).name, shlex.quote(f"output_dir={self.folder.parent}")
+            log.info("%s: saved step %d. To continue, run again with %s resume=auto", name, module.step, folder)
+            raise Preempted(signal_number)

@@ -15,6 +15,10 @@ def cpu_seconds(history: list[dict[str, float]]) -> float:
 class CpuTimeCallback(pl.Callback):
     """Adds the total over this process's threads to each validation's figures. A resumed run counts on from there."""
 
+    def figures(self, k: int, knows_p: bool) -> list[str]:
+        """The keys that a validation gets from this callback."""
+        return [CPU_SECONDS]
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self.seconds = cpu_seconds(pl_module.history)
 

@@ -8,12 +8,18 @@ from topk_train.training.callbacks.evaluation import EvaluationCallback, sum_ove
 from topk_train.training.datamodule import Batch, truth_tensors
 from topk_train.training.module import Ranking, TopKModule
 
+NAMES = ("regret", "bayes_risk", "surrogate_regret")
+
 
 class RegretCallback(EvaluationCallback):
     """`regret` is the probability lost by not showing the k likeliest labels, and `bayes_risk` the error of those.
 
     `surrogate_regret` is the expected loss less its least possible value.
     """
+
+    def figures(self, k: int, knows_p: bool) -> list[str]:
+        """The keys that a validation gets from this callback."""
+        return [f"val/{name}" for name in NAMES] if knows_p else []
 
     def start(self, module: TopKModule, dataset: Dataset, stage: str) -> None:
         self.sums = np.zeros(4)
@@ -37,5 +43,4 @@ class RegretCallback(EvaluationCallback):
 
     def finish(self, module: TopKModule) -> dict[str, float]:
         rows, *totals = sum_over_ranks(self.sums, module).tolist()
-        names = ("regret", "bayes_risk", "surrogate_regret")
-        return {name: max(0.0, total / rows) for name, total in zip(names, totals, strict=True)} if rows else {}
+        return {name: max(0.0, total / rows) for name, total in zip(NAMES, totals, strict=True)} if rows else {}

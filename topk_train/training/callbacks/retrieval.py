@@ -26,16 +26,22 @@ class RetrievalCallback(pl.Callback):
     def __init__(
         self, kind: str = "auto", recall_target: float = 0.99, rows: int = 2000, every_validation: bool = False
     ) -> None:
-        if kind not in KINDS or not 0 < recall_target <= 1:
+        if kind not in KINDS or not 0 < recall_target <= 1 or rows < 1:
             raise UserError(
-                f"callbacks.retrieval needs a kind among {', '.join(KINDS)} and a recall_target in (0, 1]; "
-                f"got {kind!r} and {recall_target}"
+                f"callbacks.retrieval needs a kind among {', '.join(KINDS)}, a recall_target in (0, 1] and rows "
+                f"of at least 1; got {kind!r}, {recall_target} and {rows}"
             )
         self.kind, self.recall_target, self.rows, self.every_validation = kind, recall_target, rows, every_validation
         self.samples: dict[str, Sample] = {}
 
+    def figures(self, k: int, knows_p: bool) -> list[str]:
+        """The keys that a validation gets from this callback."""
+        names = ("recall", f"top{k}_error", "latency_ms") if self.every_validation else ()
+        return [f"val/faiss_{name}" for name in names]
+
     @torch.no_grad()
     def build(self, vectors: np.ndarray, module: TopKModule, dataset: Dataset) -> LabelIndex:
+        """Build the index of the (labels, dim) `vectors`, and tune it on the latest validation's rows."""
         examples = None
         if self.kind != "exact" and len(vectors) >= MIN_LABELS_FOR_AUTO:
             # Codes fitted to the validation rows would look better on those than they are on new rows.
@@ -54,6 +60,7 @@ class RetrievalCallback(pl.Callback):
         )
 
     def measure(self, index: LabelIndex, dataset: Dataset, stage: str) -> dict[str, float]:
+        """The index's recall against exact search, its error and its latency, on the rows of "val" or "test"."""
         sample = self.samples[stage]
         picked = slice(None, None, -(-len(sample.rows) // self.rows))
         hidden = sample.hidden[picked]

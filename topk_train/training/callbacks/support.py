@@ -16,7 +16,7 @@ class SupportCallback(pl.Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         module = pl_module
         self.losses.append(module.loss)
-        if module.step % self.every_n_steps and module.step != module.schedule.next_validation(module.step - 1):
+        if module.step % self.every_n_steps and not module.schedule.validates_after(module.step):
             return
         figures = {
             "train/loss": sum(self.losses) / len(self.losses),

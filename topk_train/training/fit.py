@@ -1,0 +1,189 @@
+"""`fit`: one run, from its settings and its data to a trained model. The commands and the estimator all call it."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+from topk_train.data.dataset import Dataset
+from topk_train.data.torch_datasets import from_torch
+from topk_train.errors import UserError
+from topk_train.inference.predictor import Predictor
+from topk_train.inference.saved_model import SavedModel, resolve_device
+from topk_train.kernels.warm_up import warm_up
+from topk_train.parallel.job import join_job
+from topk_train.training import builders, continuation, run_files
+from topk_train.training.callbacks.best_weights import BestWeightsCallback
+from topk_train.training.callbacks.checkpoints import CheckpointCallback
+from topk_train.training.callbacks.progress import ProgressCallback
+from topk_train.training.callbacks.retrieval import RetrievalCallback
+from topk_train.training.callbacks.support import SupportCallback
+from topk_train.training.checkpoint import read_state
+from topk_train.training.checks import check_monitor, check_setup
+from topk_train.training.config import TrainConfig
+from topk_train.training.defaults import Statistics
+from topk_train.training.export import export_model
+from topk_train.training.host import training_process
+from topk_train.training.loggers import finish_loggers
+from topk_train.training.loop import train_and_test
+from topk_train.training.presets import AUTO
+from topk_train.training.resolve import build_loss, resolve
+from topk_train.training.result import TrainedModel
+from topk_train.training.resume import check_identity, find_checkpoint, run_identity
+from topk_train.training.sources import load_dataset
+
+log = logging.getLogger(__name__)
+
+
+def fit(
+    config: TrainConfig,
+    dataset: Dataset | torch.utils.data.Dataset | None = None,
+    *,
+    encoder: nn.Module | None = None,
+    callbacks: Sequence[pl.Callback] = (),
+    build_model: bool = True,
+    write_report: Callable[..., None] | None = None,
+) -> TrainedModel:
+    """Train a model, test its best weights, and return it in memory.
+
+    No file is written unless `config.output_dir` is set, and the process keeps its seeds, threads, logging and signal
+    handlers. In a job of several ranks, which torchrun or srun has started, every rank makes the same call.
+
+    Args:
+        config: The settings; see `TrainConfig.from_options`.
+        dataset: From `from_arrays`, or a torch `Dataset` of (input, labels). None reads what `config.data` names.
+        encoder: Your own module, in place of `config.model`; see `ExternalEncoder`. A copy of it is trained.
+        callbacks: Lightning callbacks, beside those of `config.callbacks`.
+        build_model: If False, the run ends with its figures, and builds no index and no model.
+        write_report: `topk_train.reports.html.write_report`, to add `report.html` to `config.output_dir`.
+
+    Raises:
+        UserError: For a bad setting or bad data, before any training. `DivergenceError` if the loss stops being finite.
+
+    Example:
+        >>> from topk_train import from_arrays
+        >>> texts, labels = ["green tea", "black ink", "oak desk"] * 8, ["drink", "pen", "wood"] * 8
+        >>> model = fit(TrainConfig.from_options({"k": 1, "trainer.max_epochs": 2}), from_arrays(texts, labels))
+        >>> model.predict(["tea"])[0].labels
+        ['drink']
+    """
+    # Everything that can be refused without the data is refused first.
+    if not isinstance(config, TrainConfig):
+        raise UserError(f"config must be a TrainConfig, as from TrainConfig.from_options; got {type(config).__name__}")
+    named = {f"callbacks.{name}": part for name, part in config.callbacks.items() if part is not None}
+    callbacks = [*(builders.build_component(part, key) for key, part in named.items()), *callbacks]
+    check_setup(config, callbacks, encoder)
+    folder = None if config.output_dir == AUTO else Path(config.output_dir).expanduser()
+    checkpoint = None
+    if folder is not None:
+        run_files.check_run_folder(folder)
+        checkpoint = find_checkpoint(config.resume, folder)
+
+    trainer, threads = config.trainer, _thread_count(config)
+    job = join_job(resolve_device(config.device), trainer.devices, trainer.num_nodes, trainer.timeout_minutes)  # type: ignore[arg-type]
+    with job as (ranks, device), training_process(threads, ranks.rank, device):
+        # The data settles every `auto`.
+        start = continuation.load_start(config, encoder)
+        as_read = _as_dataset(dataset, config, start)
+        machine = {"device": device.type, "trainer.threads": threads}
+        config = _settle(config.with_options(machine), as_read, start, checkpoint, has_own_encoder=encoder is not None)
+        check_monitor(config, callbacks, knows_p=as_read.val.p is not None)
+        identity = run_identity(config, as_read, encoder)
+        if checkpoint is not None:
+            check_identity(checkpoint, identity)
+
+        # The parts are built. A pretrained encoder replaces the data's features with its own.
+        built_encoder, data = builders.build_encoder(config, as_read, start, encoder)
+        if device.type == "cpu":
+            warm_up(builders.weight_dtype(config), with_clusters=config.head.name == "shortlist")
+        module = builders.build_module(config, data, built_encoder, build_loss(config.loss, config.k), ranks, device)
+        if checkpoint is None:
+            with module.stepping():
+                builders.start_labels(config, module.head, built_encoder, data, start)
+        best = BestWeightsCallback(config.checkpoint.monitor, config.checkpoint.patience)
+        loggers = []
+        if folder is not None:
+            best = CheckpointCallback(folder / "checkpoints", identity, **config.checkpoint.to_tree())
+            if ranks.rank == 0:
+                run_files.write_config(folder, config)
+                run = {"output_dir": folder, "config": config.to_tree(), "is_resumed": checkpoint is not None}
+                loggers = builders.build_component(config.logger, "logger", **run)
+
+        # Lightning trains and tests.
+        displays = [SupportCallback(trainer.log_every_n_steps), ProgressCallback(trainer.enable_progress_bar)]
+        result = train_and_test(
+            module,
+            data,
+            best,
+            [*callbacks, *displays],
+            loggers,
+            precision=trainer.precision,
+            nodes=trainer.num_nodes,
+            resume_from=checkpoint,
+        )
+        label_vectors = best.gather_label_vectors(module) if build_model else None
+
+    # Rank 0 alone makes the model and writes the files. The others have left, so that none waits into a timeout.
+    predictor = None
+    if label_vectors is not None:
+        with training_process(threads, ranks.rank, device):
+            retrieval = next((c for c in callbacks if isinstance(c, RetrievalCallback)), RetrievalCallback("exact"))
+            loss = {"name": config.loss.name, **config.loss.options}
+            model, result = export_model(module, label_vectors, data, result, retrieval, loss)
+        predictor = Predictor(model)
+        if getattr(config.callbacks.get("retrieval"), "kind", None) == AUTO:
+            config = config.with_options({"callbacks.retrieval.kind": "ivfpq" if model.index.codes else "exact"})
+    if folder is not None and ranks.rank == 0:
+        run_files.write_results(folder, config, result.metrics, predictor)
+        if write_report is not None:
+            write_report(folder / "report.html", result, data, config.to_tree(), as_read.test or as_read.val)
+        finish_loggers(loggers, result, data)
+    return TrainedModel(config, result, predictor)
+
+
+def _thread_count(config: TrainConfig) -> int:
+    """The ranks of a node share its cores, unless OMP_NUM_THREADS already gives each its own."""
+    if config.trainer.threads != AUTO:
+        return config.trainer.threads
+    sharers = 1 if "OMP_NUM_THREADS" in os.environ else config.trainer.devices
+    return max(1, torch.get_num_threads() // sharers)
+
+
+def _as_dataset(given: object, config: TrainConfig, start: SavedModel | None) -> Dataset:
+    if given is None:
+        dataset = load_dataset(config, start)
+    elif isinstance(given, torch.utils.data.Dataset):
+        dataset = from_torch(given, **config.data.options)
+    elif not isinstance(given, Dataset):
+        raise UserError(f"dataset must come from from_arrays, or be a torch Dataset; got {type(given).__name__}")
+    else:
+        dataset = given
+    if start is not None:
+        continuation.check_data_continues(dataset, start)
+    return dataset
+
+
+def _settle(
+    config: TrainConfig, dataset: Dataset, start: SavedModel | None, checkpoint: Path | None, *, has_own_encoder: bool
+) -> TrainConfig:
+    """Resolve `config` for this data and for any run that it continues, and log the choices that matter most."""
+    if start is not None:
+        config = continuation.with_model_of(start, config)
+    elif has_own_encoder:
+        config = config.with_options({"model.kind": "external"})
+    # A resumed run keeps the automatic choices that it began with, even if it is now given more epochs.
+    earlier = None if checkpoint is None else read_state(checkpoint)["identity"]
+    config = resolve(config, Statistics.of(dataset), earlier)
+    log.info(
+        "Training %s with loss=%s, k=%d, head=%s, strategy=%s on %s rows and %s labels; batch %d, %g epochs.",
+        *(config.model.import_path or config.model.kind, config.loss.name, config.k, config.head.name),
+        *(config.strategy.name, f"{len(dataset.train):,}", f"{dataset.num_labels:,}"),
+        *(config.data.batch_size, config.trainer.max_epochs),
+    )
+    if config.head.name == "shortlist" and config.head.probes * config.head.cluster_size >= dataset.num_labels:
+        log.info("With so few labels, the shortlist's probes reach all clusters, and it scores about all labels.")
+    return config
