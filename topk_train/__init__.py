@@ -8,6 +8,7 @@ from topk_train import aliases
 if TYPE_CHECKING:
     from topk_train.data.in_memory import from_arrays
     from topk_train.data.torch_datasets import from_torch
+    from topk_train.estimator import TopKClassifier
     from topk_train.inference.predictor import Predictor
     from topk_train.losses import LkLoss, linear_lk_loss, linear_topk, lk_loss
     from topk_train.training.config import TrainConfig
@@ -20,6 +21,7 @@ __all__ = [
     "LkLoss",
     "Predictor",
     "RowOptimizer",
+    "TopKClassifier",
     "TrainConfig",
     "TrainedModel",
     "fit",
@@ -35,6 +37,7 @@ _MODULE_OF = {
     "LabelHead": "training.label_head",
     "LkLoss": "losses",
     "Predictor": "inference.predictor",
+    "TopKClassifier": "estimator",
     "RowOptimizer": "training.label_head",
     "TrainConfig": "training.config",
     "TrainedModel": "training.result",
