@@ -15,6 +15,8 @@ TEXT_KEY_ENDINGS = ("_dir", "_file", "_column", "_columns", "_separator", "_pref
 
 @dataclass(frozen=True)
 class CommandLine:
+    """A command line in three parts: the command, Hydra's flags, and the `key=value` overrides."""
+
     command: str
     flags: list[str]
     overrides: list[str]

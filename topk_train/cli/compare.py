@@ -69,6 +69,7 @@ def compare(config: DictConfig, overrides: Sequence[str]) -> tuple[Path, str]:
 
 
 def run(config: DictConfig) -> None:
+    """Run or resume the comparison, and print its table."""
     hydra = HydraConfig.get()
     if hydra.mode == RunMode.MULTIRUN:
         config.output_dir = hydra.runtime.output_dir

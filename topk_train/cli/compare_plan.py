@@ -32,7 +32,15 @@ def _setup(config: DictConfig) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Plan:
-    """`held` are the keys that the user has set. `base_setup` is the training config before a loss is chosen."""
+    """What a comparison will run.
+
+    Attributes:
+        configs: The training config of each loss.
+        baseline: The loss that differences are taken from.
+        axes: The directions in which settings are searched.
+        held: The keys that the user has set, which the search leaves alone.
+        base_setup: The training settings before a loss is chosen.
+    """
 
     configs: dict[str, DictConfig]
     baseline: str
@@ -45,6 +53,7 @@ class Plan:
         return [key for axis in self.axes for key in axis.keys]
 
     def shared_setup(self, data: str) -> dict[str, Any]:
+        """What all runs have in common, and so may not change when the comparison resumes. `data` is its digest."""
         return {
             "data": data,
             "the version of topk_train": __version__,
@@ -53,6 +62,7 @@ class Plan:
         }
 
     def loss_setups(self) -> dict[str, dict[str, Any]]:
+        """For each loss, the settings that its results depend on."""
         return {loss: _setup(config) for loss, config in self.configs.items()}
 
 
@@ -124,6 +134,7 @@ def _loss_configs(losses: Sequence[str], overrides: Sequence[str]) -> dict[str, 
 
 
 def make_plan(config: DictConfig, overrides: Sequence[str]) -> Plan:
+    """Check the options of `compare`, and compose each loss's config. Hydra must be initialised."""
     keys, options = list(map(override_key, overrides)), plain(config)
     _check_options(config, keys)
     losses, axes, baseline = _losses(options["losses"]), _axes(options["search"]), config.baseline

@@ -23,6 +23,7 @@ from topk_train.training.sources import load_dataset
 
 
 def is_lower_better(metric: str) -> bool:
+    """Whether `metric` is an error, a regret or a time."""
     return metric.endswith(LOWER_IS_BETTER)
 
 

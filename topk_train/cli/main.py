@@ -22,6 +22,7 @@ from topk_train.training.presets import CONF
 
 
 def log_to_stderr() -> None:
+    """Show the package's log on standard error, which keeps standard output for results."""
     logger = logging.getLogger("topk_train")
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler(sys.stderr))
@@ -75,6 +76,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    """Run the command in `sys.argv`. A user's mistake ends the process with one message and no traceback."""
     log_to_stderr()
     try:
         _run(sys.argv[1:])

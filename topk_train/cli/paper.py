@@ -11,6 +11,7 @@ from topk_train.theory.paper.settings import Settings
 
 
 def run(config: DictConfig) -> None:
+    """Check the settings, and compute and draw the chosen parts."""
     try:
         settings = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Settings), config))
     except OmegaConfBaseException as error:

@@ -25,6 +25,7 @@ def run_rank(config: TrainConfig, *, is_first: bool) -> None:
 
 
 def main() -> None:
+    """Receive the settings from the launcher, train, and leave any failure for the launcher to show."""
     log_to_stderr()
     try:
         run_rank(TrainConfig.from_tree(json.loads(receive_task())), is_first=os.environ["RANK"] == "0")

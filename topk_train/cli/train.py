@@ -25,7 +25,7 @@ ECHO_DELAY_SECONDS = 5
 
 @contextmanager
 def _one_message(placement: Placement | None) -> Iterator[None]:
-    """Under torchrun or srun, where each rank reports for itself."""
+    """Under torchrun or srun each rank reports for itself, so keep one failure from being told many times."""
     try:
         yield
     except UserError:
@@ -45,7 +45,7 @@ def _one_message(placement: Placement | None) -> Iterator[None]:
 
 @contextmanager
 def _run_folder(config: TrainConfig, placement: Placement | None) -> Iterator[Path]:
-    """Chosen and held by the first process of the job, since each would read another time from its clock."""
+    """Choose and lock the folder on the job's first process, since each would read another time from its clock."""
     hydra, folder = HydraConfig.get(), Path()
     with ExitStack() as stack:
         if placement is None or placement.rank == 0:
@@ -69,6 +69,7 @@ def _wait_for_first(placement: Placement | None) -> None:
 
 
 def run(config: DictConfig) -> None:
+    """Choose the run's folder, and train in this process or in one for each device."""
     placement = find_placement()
     with _one_message(placement):
         settings = typed_config(config, HydraConfig.get().overrides.task)

@@ -25,7 +25,17 @@ class _EmbedBags(torch.autograd.Function):
 
 
 def embed_bags(table: Table, inputs: Inputs) -> Tensor:
-    """Each bag's Σ value · row. In training mode, the backward pass leaves the row gradient with the table."""
+    """Sum each row's feature vectors, weighted by the features' values.
+
+    In training mode, the backward pass leaves the gradient of the touched vectors with the table.
+
+    Args:
+        table: One vector for each feature, (features, dim).
+        inputs: A batch that has bags.
+
+    Returns:
+        The sums, (rows, dim).
+    """
     assert inputs.offsets is not None and inputs.ids is not None and inputs.values is not None
     values = inputs.values.to(table.weight.dtype)
     if not (table.training and torch.is_grad_enabled()):

@@ -10,7 +10,14 @@ from topk_train.data.features import Features
 
 
 class Inputs(NamedTuple):
-    """`Features` as tensors; the parts that the features lack are None."""
+    """A batch as an encoder receives it: weighted bags of feature ids, a dense tensor, or both.
+
+    Attributes:
+        offsets: (rows + 1,) int64. Row r holds the entries from `offsets[r]` up to `offsets[r + 1]`.
+        ids: (entries,) int64 feature ids.
+        values: (entries,) float32 weights of those features.
+        dense: (rows, width) float32, or (rows, side, side, 3) uint8 for images.
+    """
 
     offsets: Tensor | None = None  # int64
     ids: Tensor | None = None  # int64
@@ -19,6 +26,8 @@ class Inputs(NamedTuple):
 
 
 def to_inputs(features: Features, device: torch.device | str = "cpu") -> Inputs:
+    """Copy some rows' features to `device` as tensors. The parts that the features lack stay None."""
+
     def tensor(array: np.ndarray, dtype: type | None = None) -> Tensor:
         # Memory-mapped arrays are read-only, which torch does not support.
         return torch.from_numpy(np.require(array, dtype, ["C", "W", "E"])).to(device)

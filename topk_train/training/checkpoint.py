@@ -32,6 +32,7 @@ STATE_KEYS = {"shards", "identity", "step", "seconds", "step_seconds", "history"
 
 
 def checkpoint_name(step: int) -> str:
+    """The name of the checkpoint after so many steps. Such names sort in order of step."""
     return f"step-{step:09d}"
 
 
@@ -70,7 +71,7 @@ def _write(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 def _together(action: Callable[[], None], ranks: Ranks, device: torch.device, draft: Path) -> None:
-    """Wait until every rank has acted; if one could not, all fail alike."""
+    """Run `action` on every rank and wait for all. If it fails on one, all raise the same error."""
     cause = None
     try:
         action()
@@ -88,7 +89,10 @@ def _together(action: Callable[[], None], ranks: Ranks, device: torch.device, dr
 
 
 def save_checkpoint(folder: Path, module: TopKModule, state: dict[str, Any]) -> None:
-    """All ranks call this, and see the same file system. The folder appears whole or not at all."""
+    """Write the module's tensors and the JSON `state` to `folder`, which appears whole or not at all.
+
+    All ranks call this, and must see the same file system. Weights that are not finite are never saved.
+    """
     ranks, head, tensors = module.ranks, module.head, _live_tensors(module)
     has_bad_value = any(not tensor.sum().isfinite() for tensor in tensors.values() if tensor.is_floating_point())
     if ranks.max(torch.tensor(int(has_bad_value), device=module.device)):
@@ -134,6 +138,7 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def read_state(folder: Path) -> dict[str, Any]:
+    """Read and check a checkpoint's `state.json`."""
     with _reading(folder):
         state = json.loads((folder / STATE_FILE).read_text(encoding="utf-8"))
         if state["format_version"] > FORMAT_VERSION:

@@ -36,7 +36,7 @@ class Batch:
 
 
 class _Stream:
-    """Batches are slices of arrays, so they are made in place: a worker process would cost more than it saves."""
+    """A data loader that makes each batch on demand. They are slices of arrays, so a worker would cost more."""
 
     def __init__(self, positions: range, make: Callable[[int], Any]) -> None:
         self.positions, self.make = positions, make
@@ -74,6 +74,7 @@ class TopKDataModule(pl.LightningDataModule):
         return Batch(split, rows, own, to_inputs(split.features.take(rows[own]), self.device))
 
     def step_batches(self, step: int) -> list[Batch]:
+        """The batches of a training step: one, unless gradients are accumulated."""
         return [self.batch(self.dataset.train, rows, step) for rows in self.schedule.batches(step)]
 
     def train_dataloader(self) -> _Stream:
@@ -96,4 +97,5 @@ class TopKDataModule(pl.LightningDataModule):
         return self._in_order(self.dataset.test)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Leave the batch as it is: `batch` has put its tensors on the device."""
         return batch

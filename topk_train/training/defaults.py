@@ -45,6 +45,7 @@ class Statistics:
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Statistics":
+        """Count what the rules need to know of `dataset`."""
         train, bags = dataset.train, dataset.train.features.bags
         return cls(
             kind=dataset.kind,

@@ -18,6 +18,8 @@ from topk_train.training.table_optimizer import TableRule
 
 @dataclass(frozen=True)
 class DenseRule:
+    """The optimiser of the parameters that autograd handles: `adamw`, `sgd` with Nesterov momentum, or `muon`."""
+
     name: str
     lr: float
     weight_decay: float = 0.0
@@ -29,6 +31,7 @@ class DenseRule:
             raise UserError(f"optim.dense.name must be adamw, sgd or muon; got {self.name!r}")
 
     def build(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        """Make that optimiser. Biases and gains get no weight decay."""
         if self.name == "muon":
             return Muon(parameters, self.lr, self.vector_lr, self.momentum, self.weight_decay)
         groups: list[dict[str, Any]] = [
@@ -41,9 +44,15 @@ class DenseRule:
 
 
 class CompositeOptimizer(torch.optim.Optimizer):
-    """A step is `exchange`, any unscaling by a GradScaler, then `step`.
+    """Updates dense parameters and tables together. A step is `exchange`, any unscaling by a GradScaler, then `step`.
 
-    The model must already be on its device. `sharded` is the table of which each rank holds other rows, if any.
+    Args:
+        model: Its parameters and `Table`s are trained. It must be on its device already.
+        dense: How the parameters are updated.
+        table_rules: How each table is updated.
+        ranks: The processes whose gradients are summed.
+        sharded: The table of which each rank holds other rows, if there is one. Its gradient is not exchanged.
+        max_norm: The largest norm of the whole gradient, over all parameters, tables and shards.
     """
 
     def __init__(
@@ -96,6 +105,7 @@ class CompositeOptimizer(torch.optim.Optimizer):
         self.row_gradients = {table: gradient.scaled(factor) for table, gradient in self.row_gradients.items()}
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
+        """Clip the exchanged gradients, and apply them at `rate_factor` times each rate."""
         if closure is not None:
             closure()
         with torch.no_grad(), torch.autocast(self.overflow.device.type, enabled=False):
@@ -127,7 +137,7 @@ class CompositeOptimizer(torch.optim.Optimizer):
         }
 
     def load_dense_tensors(self, tensors: dict[str, Tensor]) -> None:
-        """Dense state is made at the first step, so unlike the tables' it cannot be filled in place."""
+        """Restore the dense optimiser's state. It is made at the first step, so it cannot be filled in place."""
         for path, value in tensors.items():
             name, _, key = path.rpartition("/")
             if self.dense is not None and name in self.named:

@@ -26,7 +26,23 @@ def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A step is one update of the weights, from `accumulate` batches of `batch_size` rows over all ranks."""
+    """The plan of a run. A step is one update of the weights.
+
+    Attributes:
+        rows: The training rows.
+        batch_size: The rows of one batch, over all ranks.
+        max_epochs, max_steps: The earlier of the two ends the run. Epochs may be a fraction.
+        seed: Of the order of the rows, which changes with each epoch.
+        accumulate: The batches of one step.
+        validate_every_epochs: May be a fraction. The last step is always validated.
+        decay: How the rates fall: "linear", "cosine" or "constant".
+        warmup: The share of the steps over which the rates first rise.
+
+    Example:
+        >>> schedule = Schedule(rows=100, batch_size=10, max_epochs=2)
+        >>> schedule.total_steps, schedule.next_validation(0), schedule.rate_factor(5)
+        (20, 10, 0.75)
+    """
 
     rows: int
     batch_size: int

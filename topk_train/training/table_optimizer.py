@@ -13,7 +13,7 @@ ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 @dataclass(frozen=True)
 class TableRule:
-    """`adagrad` keeps one number a row, `adam` two numbers an entry, and `sgd` nothing."""
+    """How a table's rows are updated: `adagrad` keeps one number a row, `adam` two an entry, and `sgd` nothing."""
 
     name: str
     lr: float
@@ -25,12 +25,13 @@ class TableRule:
             raise UserError(f"optim.tables.name must be adagrad, adam or sgd; got {self.name!r}")
 
     def new_state(self, weight: Tensor) -> dict[str, Tensor]:
-        """Every tensor has one row for each of the table's, so that it can be split like the table."""
+        """Make the optimiser's state. Each tensor has one row for each of the table's, so it is sharded alike."""
         if self.name == "adam":
             return {"mean": torch.zeros_like(weight), "square": torch.zeros_like(weight)}
         return {"square": weight.new_full((len(weight),), self.initial_square)} if self.name == "adagrad" else {}
 
     def apply(self, weight: Tensor, state: dict[str, Tensor], gradient: RowGradient, factor: float, step: int) -> None:
+        """Update `weight` and `state` in place, at `factor` times the rate, when `step` steps are done already."""
         rate = self.lr * factor
         if self.name != "adam":
             descend(weight, state.get("square"), gradient, rate, self.weight_decay)

@@ -24,6 +24,7 @@ def _blocks(tensor: Tensor) -> tuple[Tensor, ...]:
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Write `tensors` as a safetensors file, with the checksums in its metadata."""
     # Shared memory, as of tied weights, is refused by safetensors.
     unshared, seen = {}, set()
     for name, tensor in tensors.items():
@@ -44,6 +45,7 @@ class TensorFile:
         self.names = list(self._tensors)
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
+        """A tensor, or some of its rows, once the blocks that hold them have been checked."""
         tensor, blocks = self._tensors[name], _blocks(self._tensors[name])
         touched = range(len(blocks)) if rows is None else range(rows.start // BLOCK_ROWS, -(-rows.stop // BLOCK_ROWS))
         if any(_checksum(blocks[index]) != self._checksums[name][index] for index in touched):

@@ -36,6 +36,7 @@ def _prediction_rows(result: RunResult, dataset: Dataset, stage: str, k: int) ->
 
 
 def charts(result: RunResult, dataset: Dataset, k: int, report: Path) -> dict[str, Any]:
+    """The final figures, sample predictions, curves against k and the report, by their keys in wandb."""
     import wandb
 
     stage = "test" if "test" in result.samples else "val"

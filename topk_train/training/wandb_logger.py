@@ -28,6 +28,8 @@ START_SECONDS = 30
 
 
 class RunLogger(WandbLogger, Publisher):
+    """Sends figures to a wandb `run` that has been started. If wandb fails, training goes on with one warning."""
+
     def __init__(self, run: Any, folder: Path, k: int, log_model: bool) -> None:
         super().__init__(experiment=run, save_dir=folder)
         self.run, self.folder, self.k, self.uploads_model = run, folder, k, log_model
@@ -48,6 +50,7 @@ class RunLogger(WandbLogger, Publisher):
             self._close(exit_code=1)
 
     def publish(self, result: RunResult, dataset: Dataset) -> None:
+        """Upload the model and the charts, and end the wandb run."""
         import wandb
 
         with self._survivable():

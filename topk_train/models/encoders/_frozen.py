@@ -13,6 +13,7 @@ from topk_train.models.inputs import Inputs
 
 
 def embedding_device(device: str) -> torch.device:
+    """The device that `model.device` names, on which the frozen network runs."""
     if device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
@@ -53,6 +54,7 @@ class FrozenEncoder(Encoder):
         self.spread.fill_(variance**0.5 if variance > 1e-6 else 1.0)  # Equal rows have no spread.
 
     def standardized(self, inputs: Inputs) -> Tensor:
+        """The frozen (rows, dim) vectors, centred and scaled."""
         assert inputs.dense is not None
         return (inputs.dense - self.center) / self.spread
 

@@ -12,6 +12,7 @@ from topk_train.models.inputs import Inputs
 
 
 def image_size(dataset: Dataset, kind: str) -> int:
+    """The side of the dataset's images. Other data is refused, in the name of the model `kind`."""
     if dataset.kind != "image":
         raise UserError(f"model={kind} reads images, but the data is {dataset.kind}; use data=cifar100 or data=images")
     return dataset.num_features

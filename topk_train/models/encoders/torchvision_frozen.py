@@ -12,6 +12,8 @@ from topk_train.models.encoders._pixels import image_size
 
 
 class FrozenTorchvisionEncoder(FrozenEncoder):
+    """A probe on the features of a frozen network; see `FrozenEncoder`. The network itself is in the featuriser."""
+
     kind = "torchvision_frozen"
 
     def __init__(

@@ -18,6 +18,8 @@ from topk_train.parallel.ranks import ALONE, Ranks
 
 
 class _TableLoss(torch.autograd.Function):
+    """Ties a loss that was solved outside autograd to `hidden`, and leaves the labels' gradient with their table."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, table: Table, source: LinearSource, outcome: Outcome) -> Tensor:
         ctx.table, ctx.source, ctx.outcome = table, source, outcome
@@ -34,10 +36,14 @@ class _TableLoss(torch.autograd.Function):
 
 
 class Head(nn.Module):
-    """The fused head, and the base of the others.
+    """Holds the label vectors and computes a loss over them, a tile of labels at a time. It is `head=fused`.
 
-    It holds the vectors of `labels`, which is this rank's share when `shards` has several ranks. Those must then
-    call every method together, with the same rows.
+    With several `shards`, each rank holds the range `labels`, and all must call every method with the same rows.
+
+    Args:
+        weight: The vectors of this rank's labels, (labels, dim).
+        num_labels: The labels of all ranks.
+        shards: The ranks that split the labels.
     """
 
     capacity = CAPACITY
@@ -49,15 +55,18 @@ class Head(nn.Module):
         self.labels = shards.share(num_labels)
 
     def exact_source(self, hidden: Tensor) -> LinearSource:
+        """The scores of (rows, dim) `hidden` against all of this rank's labels, computed on demand."""
         return LinearSource(hidden, self.table.weight, first=self.labels.start)
 
     def training_source(self, surrogate: Surrogate, hidden: Tensor, truth: Targets) -> LinearSource:
+        """The scores that a training step sees. An approximate head offers fewer than all."""
         return self.exact_source(hidden)
 
     def prepare(self, step: int) -> None:
-        """Upkeep before a training step."""
+        """Do any upkeep that is due before the training step `step`."""
 
     def statistics(self) -> dict[str, float]:
+        """Figures on the head itself, for the log."""
         return {}
 
     def routing_state(self) -> dict[str, Tensor]:
@@ -65,10 +74,20 @@ class Head(nn.Module):
         return {}
 
     def load_routing_state(self, state: dict[str, Tensor]) -> None:
+        """Take over what `routing_state` returned."""
         pass
 
     def forward(self, surrogate: Surrogate, hidden: Tensor, truth: Targets) -> tuple[Tensor, Outcome]:
-        """The loss per row. On a shard, its gradient for `hidden` covers that shard's labels alone."""
+        """Compute the loss of each row. Its backward pass leaves the labels' gradient in `table.pending`.
+
+        Args:
+            surrogate: The loss.
+            hidden: The encoder's output, (rows, dim). On a shard, its gradient covers that shard's labels alone.
+            truth: Each row's true labels.
+
+        Returns:
+            The (rows,) losses, and the `Outcome` that also holds their gradient.
+        """
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             source = self.training_source(surrogate, hidden, truth)
             outcome = evaluate(surrogate, source, truth, self.shards, self.capacity)
@@ -78,12 +97,13 @@ class Head(nn.Module):
 
     @torch.no_grad()
     def exact_loss(self, surrogate: Surrogate, hidden: Tensor, truth: Targets) -> Tensor:
+        """The (rows,) losses over all labels, whatever the head, and with no gradient."""
         with torch.autocast(hidden.device.type, enabled=False):
             return evaluate(surrogate, Head.exact_source(self, hidden), truth, self.shards).loss
 
     @torch.no_grad()
     def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The exact best scores and ids, whatever the head, without a rows × labels tensor."""
+        """The exact best scores and their ids, each (rows, k), whatever the head. No rows × labels tensor is built."""
         with torch.autocast(hidden.device.type, enabled=False):
             found = Head.exact_source(self, hidden).candidates(CandidateRule(k))
             return ScoreView(lambda: [found[:2]], self.shards, found.scores.dtype, centred=False).top(k)

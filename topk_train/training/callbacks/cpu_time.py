@@ -9,6 +9,7 @@ CPU_SECONDS = "train/cpu_seconds"
 
 
 def cpu_seconds(history: list[dict[str, float]]) -> float:
+    """The CPU seconds of all steps so far, from a run's history."""
     return max((entry.get(CPU_SECONDS, 0.0) for entry in history), default=0.0)
 
 

@@ -12,16 +12,22 @@ from topk_train.training.module import Ranking, TopKModule
 
 
 def sum_over_ranks(sums: np.ndarray, module: TopKModule) -> np.ndarray:
+    """Add up an array of sums over all ranks of the job."""
     return module.ranks.sum(torch.from_numpy(sums).to(module.device)).cpu().numpy()
 
 
 class EvaluationCallback(pl.Callback):
-    """Every rank calls every method, even with no rows of its own, so they may use collectives."""
+    """Measures rankings through `start`, `add` and `finish`. Subclass it to add a metric.
+
+    Every rank calls every method, even with no rows of its own, so they may use collectives. A subclass may also list
+    its keys in a method `figures(k, knows_p)`, so that `checkpoint.monitor` can be checked before training.
+    """
 
     def start(self, module: TopKModule, dataset: Dataset, stage: str) -> None:
-        """`stage` is "val" or "test"."""
+        """Begin an evaluation of `dataset`'s split `stage`, which is "val" or "test"."""
 
     def add(self, module: TopKModule, batch: Batch, ranking: Ranking) -> None:
+        """Take in this rank's rankings of one batch."""
         pass
 
     def finish(self, module: TopKModule) -> dict[str, float]:

@@ -25,6 +25,8 @@ class Sample:
 
 
 class SampleCallback(EvaluationCallback):
+    """Gathers a `Sample` of each evaluation from all ranks, in `samples["val"]` and `samples["test"]`."""
+
     def __init__(self) -> None:
         self.samples: dict[str, Sample] = {}
 
