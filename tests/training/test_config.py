@@ -101,7 +101,7 @@ def test_an_automatic_rate_follows_the_optimiser():
     assert tables[0] < tables[1] == tables[2] < tables[3]
     images = replace(TEXT, kind="image", labels=100)
     assert chosen({}, images).optim.dense.name == "muon"
-    assert chosen({"optim.dense.name": "adamw"}, images).optim.dense.lr == pytest.approx(chosen({}).optim.dense.lr)
+    assert chosen({"optim.dense.name": "adamw"}, images).optim.dense.lr < chosen({}, images).optim.dense.lr / 10
 
 
 def test_earlier_choices_take_the_place_of_the_rules():

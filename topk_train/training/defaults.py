@@ -220,9 +220,9 @@ def equivalent_rates(batch: int) -> dict[str, dict[str, float]]:
     """Rates at which the optimisers move weights about equally far, to carry a rule's rate over to another of them.
 
     Adagrad's steps shrink as a row is touched and Adam's do not. SGD follows the gradient, which is a mean over the
-    `batch`, and a row of a table hears from only a few of its examples.
+    `batch`, and a row of a table hears from only a few of its examples. The factors are rough, from validation rows.
     """
     return {
-        "tables": {"adagrad": 1.0, "adam": 0.1, "sgd": 5.0 * batch},
-        "dense": {"adamw": 1.0, "sgd": 25.0, "muon": 30.0},
+        "tables": {"adagrad": 1.0, "adam": 0.3, "sgd": 7.5 * batch},
+        "dense": {"adamw": 1.0, "sgd": 75.0, "muon": 15.0},
     }
