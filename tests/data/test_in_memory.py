@@ -183,7 +183,7 @@ def test_a_matrix_keeps_the_order_of_its_columns_and_those_without_a_row():
         ([[1, 2], [3]], ["x", "y"], {}, "row 1: expected 2 numbers"),
         (np.array([[1, 2], [3, np.nan]]), ["x", "y"], {}, "row 1: number 1 is nan"),
         (sparse.csr_array([[1, 0], [0, np.inf]]), ["x", "y"], {}, "row 1: it holds inf"),
-        (pd.DataFrame([[1, 2], [3, 4]], columns=["a", "a"]), ["x", "y"], {}, "2 columns are called 'a'"),
+        (pd.DataFrame([[1, 2], [3, 4]], columns=["a", "a "]), ["x", "y"], {}, "2 columns are called 'a'"),
         ([{"embedding": [1], "n": 1}] * 2, ["x", "y"], {}, "cannot be mixed with n"),
         (["a", "b"], ["x", "y"], {"encoding": "utf-8"}, "no option encoding"),
         (["a", "b"], ["x", "y"], {"group_column": "g"}, "needs X as a DataFrame"),
@@ -250,6 +250,14 @@ def test_a_dense_model_finds_its_columns_by_name_and_takes_plain_matrices():
         model_inputs(featurizer, NUMBERS[:, :2])
     with pytest.raises(UserError, match=r"row 0, 'a': the number is missing.*number_columns"):
         model_inputs(featurizer, [{"a": None, "b": 1, "c": 2}])
+
+
+def test_records_are_never_matched_to_unnamed_features_or_taken_for_empty():
+    for X in (NUMBERS, sparse.csr_array(NUMBERS)):
+        with pytest.raises(UserError, match="row 0"):
+            answer(from_arrays(X, LABELS).featurizer, [{"c": 1, "a": 2, "b": 3}])
+    with pytest.raises(UserError, match="row 1: the record has no text"):
+        answer(from_arrays(TEXTS, LABELS).featurizer, [{"text": "tea"}, {"txet": "ink"}])
 
 
 def test_plain_lists_and_the_chunks_of_readers_pass_through(tmp_path):

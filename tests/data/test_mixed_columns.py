@@ -80,6 +80,13 @@ def test_files_and_frames_give_the_same_dataset_and_answers(tmp_path, suffix, op
     np.testing.assert_array_equal(np.vstack([features(cached.featurizer, chunk.inputs) for chunk in chunks]), expected)
 
 
+def test_a_rare_category_weighs_less_than_a_common_one():
+    X = pd.DataFrame({"customer": pd.Categorical(["regular"] * 99 + ["once"])})
+    featurizer = from_arrays(X, np.arange(100) % 2, validation=(X, np.arange(100) % 2)).featurizer
+    regular, once, unknown = features(featurizer, pd.DataFrame({"customer": ["regular", "once", "new"]})).sum(axis=1)
+    assert regular > 2 * once > unknown == 0
+
+
 def test_a_file_with_text_uses_no_other_column_unless_asked_and_says_so(tmp_path, caplog):
     X, y = products()
     with caplog.at_level(logging.INFO, "topk_train"):
@@ -139,7 +146,7 @@ def test_a_json_key_that_first_appears_late_is_used(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"number_columns": "price"}])
-@pytest.mark.parametrize("bad", ["cheap", '"1,5"', "$3"])
+@pytest.mark.parametrize("bad", ["cheap", '"1,5"', "$3", "01/02/2024"])
 def test_a_bad_number_is_refused_with_its_file_line_and_column(tmp_path, options, bad):
     good = write(tmp_path, "shop,price,label\na,1,x\nb,N/A,y\n", "good.csv")
     path = write(tmp_path, f"shop,price,label\na,2,x\n\nb,{bad},y\n", "bad.csv")
@@ -176,7 +183,7 @@ def test_continuing_keeps_the_old_features_and_appends_the_new(tmp_path):
 def test_a_damaged_model_is_refused(tmp_path):
     spec = save_featurizer(from_arrays(*products()).featurizer, tmp_path)
     content = json.loads((tmp_path / "columns.json").read_text())
-    content["categories"][0][1]["Köln"] = 10**6
+    content["categories"][0][1]["Köln"] = [10**6, 1]
     for damaged in (json.dumps(content), "{", "[]"):
         (tmp_path / "columns.json").write_text(damaged)
         with pytest.raises(UserError, match="damaged"):

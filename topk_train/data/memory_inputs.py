@@ -1,7 +1,7 @@
 """Reads inputs that are held in memory, for training and for a trained model."""
 
 import sys
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -16,7 +16,7 @@ from topk_train.data.featurizers.sparse import SparseFeaturizer
 from topk_train.data.limits import MAX_DENSE_WIDTH, MAX_FEATURES
 from topk_train.data.raw_rows import LARGEST_VALUE
 from topk_train.data.reading.cells import is_missing
-from topk_train.data.reading.formats.columns import ID_NAMES, VECTOR_NAMES, ColumnFinder, listed
+from topk_train.data.reading.formats.columns import ID_NAMES, VECTOR_NAMES, ColumnFinder, listed, plain_name
 from topk_train.data.reading.frames import Frame, is_series, plain_values
 from topk_train.data.reading.options import ReadOptions
 from topk_train.data.reading.roles import infer_roles, joined_texts, read_columns
@@ -26,6 +26,7 @@ from topk_train.errors import UserError
 from topk_train.ragged import Ragged
 
 _NAME = "the inputs"
+_TEXT_KINDS = ("text", "hf_tokens", "hf_embedding")
 _READY = (SparseRows, ColumnRows, TensorRows, Texts)  # These have been read and checked already.
 
 
@@ -62,7 +63,7 @@ def _first_filled(rows: list[Any]) -> Any:
 def _are_records(rows: list[Any]) -> bool:
     """Whether these are dicts of named columns, rather than `{id: value}`."""
     first = _first_filled(rows)
-    return isinstance(first, Mapping) and not any(isinstance(key, Integral) or str(key).isdigit() for key in first)
+    return isinstance(first, Mapping) and not all(isinstance(key, Integral) or str(key).isdigit() for key in first)
 
 
 def _rows_or_frame(X: Any) -> Any:
@@ -119,16 +120,22 @@ def _texts(rows: list[Any]) -> list[Any]:
     return rows if set(map(type, rows)) <= {str} else ["" if is_missing(row) else row for row in rows]
 
 
-def _vector_column(frame: Frame, options: ReadOptions) -> list[Any] | None:
-    """The cells of the column in which each cell is a whole row of features, if there is one."""
-    finder = ColumnFinder(list(frame.columns), _NAME)
-    names = finder.usual(options.text_columns or VECTOR_NAMES) or list(frame.columns)
+def _vector_column(frame: Frame, options: ReadOptions) -> str | None:
+    """The column in which each cell is a whole row of features, if there is one."""
+    names = ColumnFinder(list(frame.columns), _NAME).usual(options.text_columns or VECTOR_NAMES) or list(frame.columns)
     if len(names) != 1:
         return None
-    cells = frame.cells(names[0])
-    first = _first_filled(cells)
+    first = _first_filled(frame.cells(names[0]))
     is_numbers = isinstance(first, list | tuple | np.ndarray) and len(first) > 0 and not isinstance(first[0], str)
-    return cells if is_numbers or isinstance(first, Mapping) else None
+    return names[0] if is_numbers or isinstance(first, Mapping) else None
+
+
+def _check_records(frame: Frame, names: Sequence[str]) -> None:
+    """Refuse a record that has other keys but none of the model's columns. It would get the answer of an empty row."""
+    wanted = set(map(plain_name, names))
+    for row, record in enumerate(frame.records or ()):
+        if record and record.keys().isdisjoint(names) and wanted.isdisjoint(plain_name(str(key)) for key in record):
+            raise UserError(f"row {row}: the record has no {listed(names, ' or ')}; add it, as null if it is missing")
 
 
 def checked_rows(rows: Any, index_base: int = 0) -> RawInputs:
@@ -158,16 +165,15 @@ def training_inputs(X: Any, options: ReadOptions, key_column: str | None) -> tup
         if options.input_columns:
             raise UserError("text_columns, category_columns and number_columns need X as a DataFrame or as records")
         return checked_rows(rows), options
-    if not options.input_columns and (vectors := _vector_column(rows, options)) is not None:
-        finder = ColumnFinder(list(rows.columns), _NAME)
-        if (
-            others := set(rows.columns).difference(finder.usual(VECTOR_NAMES), [key_column])
-            if len(rows.columns) > 1
-            else ()
-        ):
-            raise finder.fail(f"a column of vectors cannot be mixed with {listed(sorted(others))}", "Pass it alone")
-        return checked_rows(vectors), options
+    if len(rows) == 0:
+        raise UserError("there are no rows; at least one is needed")
     skipped = ColumnFinder(list(rows.columns), _NAME).usual([key_column] if key_column else [])
+    others = replace(rows, columns={name: column for name, column in rows.columns.items() if name not in skipped})
+    if not options.input_columns and (name := _vector_column(others, options)) is not None:
+        if unused := [other for other in others.columns if other != name and plain_name(other) not in ID_NAMES]:
+            raise UserError(f"the column of vectors {name!r} cannot be mixed with {listed(unused)}; pass it alone")
+        # It is remembered as it is for a file, where text_columns can also name a column of vectors.
+        return checked_rows(rows.cells(name)), replace(options, text_columns=[name])
     options = infer_roles(rows, options, _NAME, skipped)
     return read_columns(rows, options, _NAME), options
 
@@ -193,6 +199,7 @@ def _for_text_model(rows: Any, options: ReadOptions) -> Any:
         return joined_texts(rows, list(rows.columns))
     taken = finder.usual([options.label_column or "", *([options.id_column] if options.id_column else ID_NAMES)])
     if names := finder.all_stated(options, "text_columns") or finder.found_inputs(taken):
+        _check_records(rows, names)
         return joined_texts(rows, names)
     raise finder.no_text()
 
@@ -200,9 +207,14 @@ def _for_text_model(rows: Any, options: ReadOptions) -> Any:
 def _for_numeric_model(rows: Any, options: ReadOptions, width: int | None) -> Any:
     """`width` is that of a dense model, and None for a sparse one."""
     if isinstance(rows, Frame):
-        vectors = None if options.dense_columns else _vector_column(rows, options)
-        in_order = ReadOptions(dense_columns=options.dense_columns or list(rows.columns))
-        rows = read_columns(rows, in_order, _NAME) if vectors is None else vectors
+        if options.dense_columns:
+            rows = read_columns(rows, options, _NAME)
+        elif (name := _vector_column(rows, options)) is not None:
+            rows = rows.cells(name)
+        elif rows.records is not None:
+            return rows.records  # The model knows no names, and keys have no order. `transform` says what it takes.
+        else:
+            rows = read_columns(rows, ReadOptions(dense_columns=list(rows.columns)), _NAME)
     if isinstance(rows, list):
         holds_vectors = width is None and isinstance(rows[0], list | tuple | np.ndarray)
         return _sparse_rows(_dense_rows(rows)) if holds_vectors else rows
@@ -220,7 +232,7 @@ def inputs_of_kind(X: Any, kind: str, options: ReadOptions, width: int | None = 
     """`X` for a featuriser of this kind, with the columns that `options` names. `width` is a dense featuriser's."""
     if isinstance(X, _READY):
         return X
-    if kind not in ("text", "hf_tokens", "hf_embedding", "sparse", "dense", "columns"):
+    if kind not in (*_TEXT_KINDS, "sparse", "dense", "columns"):
         rows = as_rows(X, _NAME)
         if isinstance(rows, Frame) and len(rows.columns) != 1:
             raise UserError(f"this model takes one column of inputs, but got {listed(list(rows.columns))}")
@@ -235,6 +247,7 @@ def inputs_of_kind(X: Any, kind: str, options: ReadOptions, width: int | None = 
             raise UserError(
                 f"this model takes a DataFrame, or records, with the columns {listed(options.input_columns)}"
             )
+        _check_records(rows, options.input_columns)
         return read_columns(rows, options, _NAME)
     if kind in ("sparse", "dense"):
         return _for_numeric_model(rows, options, width if kind == "dense" else None)
@@ -258,8 +271,10 @@ def model_inputs(featurizer: Featurizer, X: Any) -> Any:
     """
     if type(X) is list and X:  # A server's single rows should not pay for the general case.
         first = X[0]
-        if featurizer.kind == "text" and type(first) is str:
+        if featurizer.kind in _TEXT_KINDS and type(first) is str:
             return _texts(X)
+        if featurizer.kind in ("dense", "tensor") and type(first) is list:
+            return X
         if featurizer.kind == "sparse" and type(first) is dict and str(next(iter(first), 0)).isdigit():
             return X
     options = ReadOptions().for_model(featurizer)

@@ -108,7 +108,9 @@ def _not_zero_or_one(row: int, column: Any, value: Any) -> UserError:
 def _rows_with_one(values: np.ndarray | list[Any], column: Any) -> np.ndarray:
     """The rows at which a column of a 0/1 matrix holds 1."""
     if isinstance(values, list) or values.dtype.kind not in "biuf":
-        numbers = np.array([value if isinstance(value, int | float | np.number) else np.nan for value in values])
+        numbers = np.array(
+            [value if isinstance(value, int | float | np.number | np.bool_) else np.nan for value in values]
+        )
     else:
         numbers = values
     if (is_other := (numbers != 0) & (numbers != 1)).any():

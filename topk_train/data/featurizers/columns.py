@@ -3,9 +3,8 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import repeat
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -25,6 +24,9 @@ from topk_train.ragged import Ragged
 COLUMNS_FILE = "columns.json"
 WORD_IDS_FILE = "word_ids.npy"
 WORDS_FOLDER = "words"
+# A category that is in this many rows gets half of its column's squared weight. At full weight, rare values such as
+# the names of customers would let the model learn rows by heart, and neglect the other columns.
+PRIOR_ROWS = 8
 _CELLS_PER_BATCH = 1 << 18  # Bounds the temporary arrays.
 
 
@@ -41,11 +43,11 @@ class ColumnsFeaturizer(Featurizer):
     """A row's bag holds the words of its text, one feature for each category, and a few for each number.
 
     A missing value has a feature of its own in each column, if a training row had one. Unknown words and categories
-    are dropped. A full row has a length of about 1, which `text_weight` and `column_weight` share out.
+    are dropped. A row has a length of at most 1, which `text_weight` and `column_weight` share out.
 
     Attributes:
         numbers: How each number column is encoded. Their features come first, in this order.
-        categories: For each category column, the feature id of each value.
+        categories: For each category column, the feature id of each value and the number of rows that had it.
         words: The featuriser of the text columns, or None if there are none.
         word_ids: The feature id of each feature of `words`.
         text_weight: The length of the text's part of a row.
@@ -55,7 +57,7 @@ class ColumnsFeaturizer(Featurizer):
     kind: ClassVar[str] = "columns"
 
     numbers: dict[str, NumberScale]
-    categories: dict[str, dict[str, int]]
+    categories: dict[str, dict[str, tuple[int, int]]]
     words: TextFeaturizer | None
     word_ids: np.ndarray
     text_weight: float
@@ -106,7 +108,9 @@ class ColumnsFeaturizer(Featurizer):
             counts = Counter(rows.categories[:, rows.category_names.index(name)].tolist())
             commonest = sorted(counts, key=lambda value: (-counts[value], value))[:max_values]
             new_values = [value for value in commonest if counts[value] >= min_count and value not in known]
-            categories[name] = known | {value: next_id + place for place, value in enumerate(new_values)}
+            categories[name] = known | {
+                value: (next_id + place, counts[value]) for place, value in enumerate(new_values)
+            }
             next_id += len(new_values)
         extended = replace(self, categories=categories)
         if self.words is None or rows.texts is None:
@@ -133,8 +137,8 @@ class ColumnsFeaturizer(Featurizer):
             first_id += scale.num_features
         for name, known in self.categories.items():
             cells = rows.categories[batch, rows.category_names.index(name)]
-            ids = np.fromiter(map(known.get, cells, repeat(-1)), np.int32, len(cells))[:, None]
-            yield ids, ids >= 0
+            ids, counts = np.hsplit(np.array([known.get(cell, (0, 0)) for cell in cells], np.int64).reshape(-1, 2), 2)
+            yield ids, np.sqrt(counts / (counts + PRIOR_ROWS))
 
     def _features(self, rows: ColumnRows, word_features: Features | None) -> Features:
         word_bags = None if word_features is None else self._word_bags(word_features)
@@ -193,7 +197,7 @@ class ColumnsFeaturizer(Featurizer):
 
     def _check_ids(self) -> None:
         """Compiled code trusts the ids, so a damaged file must not get one past the end of the table."""
-        category_ids: Sequence[int] = [number for known in self.categories.values() for number in known.values()]
+        category_ids = [feature_id for known in self.categories.values() for feature_id, _ in known.values()]
         ids = np.sort(np.concatenate([np.array(category_ids, np.int64), self.word_ids]))
         has_all_words = len(self.word_ids) == (0 if self.words is None else self.words.num_features)
         if not (has_all_words and np.array_equal(ids, np.arange(self.num_features - len(ids), self.num_features))):

@@ -14,7 +14,7 @@ import numpy as np
 # How R, SQL, spreadsheets and pandas write a missing number. In a category column these are ordinary values.
 MISSING_NUMBERS = frozenset({"", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "?"})
 TRUTH_VALUES = {"false": 0.0, "true": 1.0}
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_ISO_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
 
@@ -72,8 +72,8 @@ def _parse_number(cell: str) -> float:
     if cell.lower() in TRUTH_VALUES:
         return TRUTH_VALUES[cell.lower()]
     if _ISO_DATE.match(cell):
-        return seconds_since_1970(datetime.fromisoformat(cell))
-    raise ValueError
+        return seconds_since_1970(datetime.fromisoformat(cell.replace("/", "-")))
+    return float(cell.replace("\N{MINUS SIGN}", "-"))
 
 
 def to_number(value: Any) -> float:

@@ -38,6 +38,15 @@ def plain_values(column: Any) -> np.ndarray | list[Any]:
     return column.to_numpy(zero_copy_only=False) if is_numeric and not column.null_count else column.to_pylist()
 
 
+def _by_name(keys: Sequence[Any]) -> dict[str, Any]:
+    """Each column's key under its name, which is a string with no space around it, as in a file's header."""
+    names = [str(key).strip() for key in keys]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise UserError(f"{count} columns are called {name!r}; rename or remove all but one")
+    return dict(zip(names, keys, strict=True))
+
+
 @dataclass(frozen=True, eq=False)
 class Frame:
     """Named columns whose cells have not been converted yet.
@@ -47,12 +56,14 @@ class Frame:
         num_rows: The length of every column.
         locate: Says where a row is, for messages: "row 3", or "train.csv, line 5".
         is_typed: False for CSV, where a number is a string like any other.
+        records: The dicts that the columns came from, if they did. The columns' order then means nothing.
     """
 
     columns: dict[str, Any]
     num_rows: int
     locate: Callable[[int], str] = "row {}".format
     is_typed: bool = True
+    records: Sequence[Mapping[Any, Any]] | None = None
 
     def __len__(self) -> int:
         return self.num_rows
@@ -64,10 +75,7 @@ class Frame:
         if not (libraries & {"pandas", "polars", "pyarrow"} and hasattr(table, "__len__")) or is_series(table):
             return None
         keys = list(table.column_names if "pyarrow" in libraries else table.columns)
-        name, count = next(iter(Counter(map(str, keys)).most_common(1)), ("", 0))
-        if count > 1:
-            raise UserError(f"{count} columns are called {name!r}; rename or remove all but one")
-        return cls({str(key): table[key] for key in keys}, len(table))
+        return cls({name: table[key] for name, key in _by_name(keys).items()}, len(table))
 
     @classmethod
     def from_records(cls, records: Sequence[Any]) -> Self:
@@ -81,7 +89,8 @@ class Frame:
                 f"the records have {len(keys):,} different keys, and the limit is {MAX_RECORD_KEYS:,}; "
                 "give so many features as a sparse matrix or an array"
             )
-        return cls({str(key): [record.get(key) for record in records] for key in keys}, len(records))
+        columns = {name: [record.get(key) for record in records] for name, key in _by_name(keys).items()}
+        return cls(columns, len(records), records=records)
 
     @classmethod
     def join(cls, parts: Sequence["Frame"]) -> Self:

@@ -35,8 +35,8 @@ logger = logging.getLogger(__name__)
 WORDS_OF_A_TEXT = 4  # Names of categories are shorter, as "Home & Garden" and "New South Wales" are.
 # Such columns hold row numbers, ids or the answers. "Unnamed: 0" is the index of a frame that went through CSV.
 _NO_INPUTS = ("", "unnamed:_0", "_index_level_0_", *ID_NAMES, *FIRST_LABEL_NAMES)
-# Such as 1,5 or $1,200 or 15%. These are refused with their line, rather than taken for categories.
-_OTHER_NUMBER_SPELLING = re.compile(r"[-+−(]?[$€£¥]? ?[-−]?\d[\d.,'’\s]*[%$€£¥]?[-)]?")
+# Such as 1,5 or $1,200 or 15% or 01/02/2024. These are refused with their line, rather than taken for categories.
+_OTHER_NUMBER_SPELLING = re.compile(r"[-+−(]?[$€£¥]? ?[-−]?\d[\d.,'’\s]*[%$€£¥]?[-)]?|\d\d?[-/]\d\d?[-/]\d{4}.*")
 _CODE = re.compile(r"0\d+")  # A leading zero marks a code, such as a postcode.
 
 

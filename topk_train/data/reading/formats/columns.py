@@ -153,9 +153,11 @@ def choose_columns(names: Sequence[str], source: Source, request: Request) -> Co
         inputs = [name for name in inputs if name != key]
     columns = Columns(inputs, label, row_id, key, has_open_roles)
 
+    if has_open_roles and label and request.is_first(label):
+        logger.info("%s: labels from %s", source.path, label)
     note = f"inputs from {listed(inputs, ' + ')}" + (f", labels from {label}" if label else "")
     if request.may_infer_roles and (unused := [name for name in names if name and name not in columns.used]):
         note += f"; not used: {listed(unused)} (see category_columns, number_columns and other_columns=infer)"
-    if request.is_first(f"{inputs}, {label}"):
+    if not has_open_roles and request.is_first(f"{inputs}, {label}"):
         logger.info("%s: %s", source.path, note)
     return columns
