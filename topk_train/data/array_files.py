@@ -1,4 +1,4 @@
-"""Reads the arrays that we saved ourselves."""
+"""Loads the `.npy` files of a saved model or a cache."""
 
 from pathlib import Path
 

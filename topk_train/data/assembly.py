@@ -43,6 +43,16 @@ class ModelStart:
 
 @dataclass(frozen=True)
 class FeatureOptions:
+    """How inputs become features. The fields are also the `data.*` config keys.
+
+    Attributes:
+        word_pairs: Also make a feature of each pair of neighbouring words.
+        min_count: A word or a category must be in this many training rows.
+        max_features: The most words and pairs to keep, and the most values of each category column.
+        idf: Weigh sparse features by their inverse document frequency. With "auto", only if their values are counts.
+        normalize: Scale each row of sparse features to length 1.
+    """
+
     word_pairs: bool = False
     min_count: int = 1
     max_features: int = 1_000_000
@@ -94,6 +104,7 @@ def sort_options(options: dict[str, Any], *groups: type) -> list[Any]:
 
 
 def _describe(inputs: RawInputs | Frame) -> str:
+    """The kind of these inputs, as a phrase. Inputs can be joined if their phrases are equal."""
     if isinstance(inputs, np.ndarray):
         return f"dense rows of {inputs.shape[1]} numbers"
     if isinstance(inputs, ColumnRows):
@@ -136,6 +147,7 @@ def gather(chunks: Iterable[tuple[Path | str, Chunk]], like: Chunk | None = None
 
 
 def _select(rows: Chunk, keep: np.ndarray) -> Chunk:
+    """The rows where the boolean `keep` is true."""
     if keep.all():
         return rows
     places, inputs = np.flatnonzero(keep), rows.inputs
@@ -147,6 +159,7 @@ def _select(rows: Chunk, keep: np.ndarray) -> Chunk:
 
 
 def _earlier_featurizer(start: ModelStart | None, inputs: RawInputs) -> Any:
+    """The featuriser of `start` if it is to be extended, after checking that it takes such inputs."""
     if start is None:
         return None
     earlier, kind = start.featurizer, kind_of(inputs)
@@ -187,6 +200,7 @@ def _fit(
 
 
 def _fingerprint(splits: Iterable[Split], label_set: LabelSet, label_texts: Texts | None) -> str:
+    """A hash of the labels and of every split's rows."""
     digest = hashlib.sha256(repr(label_set.size).encode())
     parts: list[Any] = [Texts.of(label_set.names or ()), label_texts]
     for split in splits:
@@ -212,7 +226,18 @@ def assemble(
     read_options: dict[str, Any],
     start: ModelStart | None,
 ) -> Dataset:
-    """The chunks come from `gather`. Features are fitted on the rows that train, and on the label texts."""
+    """Split rows, number their labels, and fit a featuriser to the rows that train and to the label texts.
+
+    Args:
+        train: The training rows, from `gather`.
+        val: The validation rows, or None to set some of `train` aside.
+        test: The test rows, if any.
+        known: Labels and label texts that are declared apart from the rows.
+        splitting: How validation rows are chosen.
+        featurizing: How inputs become features.
+        read_options: How the rows were read. The featuriser remembers it for later inputs.
+        start: A trained model to continue from, if any.
+    """
     earlier = _earlier_featurizer(start, train.inputs)
     label_set = LabelSet(train.labels, start.label_names if start else (), known.names)
     if val is None:

@@ -30,6 +30,7 @@ _SCALARS = ("kind", "num_labels", "num_features", "fingerprint")
 
 
 def _parts(dataset: Dataset) -> Iterator[tuple[str, Any]]:
+    """Each array-backed part of a dataset, or None where it has none, with the name that its files get."""
     for name in _SPLITS:
         if (split := getattr(dataset, name)) is not None:
             yield from ((f"{name}_{part}", getattr(split, part)) for part in ("labels", "texts"))
@@ -58,7 +59,7 @@ def _save(dataset: Dataset, folder: Path, contents: list[str]) -> None:
 
 
 def _load(folder: Path, contents: list[str]) -> Dataset | None:
-    """None if the entry is missing or out of date."""
+    """The cached dataset, or None if there is none for this version and these hashes of the files' contents."""
     if not (folder / "manifest.json").exists():
         return None
     manifest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))
@@ -94,7 +95,7 @@ def _load_if_sound(folder: Path, contents: list[str]) -> Dataset | None:
 
 
 def _without_gc(build: Callable[[], Dataset]) -> Dataset:
-    """Parsing makes millions of small objects and no cycles, so the collector would only slow it."""
+    """Call `build` with the garbage collector off. Parsing makes millions of objects, and no cycles to collect."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -105,7 +106,7 @@ def _without_gc(build: Callable[[], Dataset]) -> Dataset:
 
 
 def _content_hashes(files: Sequence[Path]) -> list[str]:
-    """Sizes and times miss an edit within one tick of the clock; hashing costs a small part of parsing."""
+    """The SHA-256 of each file. Sizes and times would miss an edit within one tick of the clock."""
     hashes = []
     for path in files:
         with path.open("rb") as file:
@@ -124,9 +125,13 @@ def _lock(folder: Path, stack: ExitStack) -> None:
 
 
 def cached(build: Callable[[], Dataset], files: Sequence[Path], settings: object, root: Path | None = None) -> Dataset:
-    """What `build` returns, kept until the content of `files` changes. Of several processes, one builds it.
+    """Load a dataset from the cache, or else build it and store it there. Of several processes, one builds it.
 
-    Each combination of paths and JSON `settings` has one entry, which a change of content replaces.
+    Args:
+        build: Makes the dataset.
+        files: The files that it reads. A change of their content replaces the entry.
+        settings: Everything else that shapes the dataset, as JSON. Each combination with `files` has its own entry.
+        root: The folder that holds `cache/`. By default, `data_root()`.
     """
     if not all(path.is_file() for path in files):
         return build()  # A pipe can be read only once.

@@ -1,4 +1,4 @@
-"""What every reader yields: some consecutive rows of a file."""
+"""`Chunk`: rows that have been read, from a file or from memory, and not yet featurised."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ from topk_train.ragged import Ragged
 
 @dataclass(frozen=True)
 class SparseRows(Sequence[dict[int, float]]):
-    """Feature ids as the file has them, with their values."""
+    """Rows of sparse features, with the ids as their source has them. A row reads as `{id: value}`."""
 
     rows: Ragged
     index_base: int | None = None  # None: the featuriser's
@@ -36,7 +36,13 @@ class SparseRows(Sequence[dict[int, float]]):
 
 @dataclass(frozen=True, eq=False)
 class LabelRows(Sequence[list[str]]):
-    """Each row's label names. They are stored as ids into `names`; without `names`, an id is its own name."""
+    """Each row's label names. They are stored as ids into `names`; without `names`, an id is its own name.
+
+    Example:
+        >>> labels = LabelRows.of([["tea", "hot"], [], ["tea"]])
+        >>> labels[2], labels.names, labels.rows.ids.tolist()
+        (['tea'], ['tea', 'hot'], [0, 1, 0])
+    """
 
     rows: Ragged
     names: Sequence[str] | None = None
@@ -50,6 +56,7 @@ class LabelRows(Sequence[list[str]]):
 
     @classmethod
     def join(cls, parts: Sequence["LabelRows"]) -> Self:
+        """The rows of all `parts`, with one list of names."""
         declared = max(part.declared for part in parts)
         if all(part.names is None or not len(part.rows.ids) for part in parts):
             return cls(join_rows([part.rows for part in parts]), None, declared)
@@ -96,11 +103,14 @@ def kind_of(inputs: RawInputs) -> str:
 
 
 def no_labels(num_rows: int) -> LabelRows:
+    """Rows that have no label."""
     return LabelRows(Ragged(np.zeros(num_rows + 1, np.int64), np.zeros(0, np.int32)))
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """Some consecutive rows: their raw inputs and their labels."""
+
     inputs: RawInputs  # what `Featurizer.transform` takes
     labels: LabelRows
     ids: list[Any] | None = None  # a string or a number for each row, or None where a row has none
@@ -110,6 +120,7 @@ class Chunk:
         return len(self.labels)
 
     def pieces(self, max_rows: int) -> Iterable["Chunk"]:
+        """The same rows, in chunks of 1 to `max_rows`."""
         if len(self) <= max_rows:
             return [self] if len(self) else []
         return (self._part(slice(start, start + max_rows)) for start in range(0, len(self), max_rows))

@@ -1,4 +1,4 @@
-"""What every data source yields: inputs, a set of true labels per row, and the true p where it is known."""
+"""`Dataset`, which every data source returns and training takes, and its `Split`s."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,15 +14,25 @@ from topk_train.ragged import Ragged
 
 @dataclass(frozen=True)
 class Split:
+    """The training, validation or test rows of a `Dataset`.
+
+    Attributes:
+        features: The encoder's input for each row.
+        labels: Each row's true label ids, which are distinct. A row may have none.
+        p: Each row's true label distribution, as ids with probabilities. Only generated data knows it.
+        texts: Each row's raw text, if it has one.
+    """
+
     features: Features
-    labels: Ragged  # distinct ids per row; a row may have none
-    p: Ragged | None = None  # the true label distribution: ids with probabilities
+    labels: Ragged
+    p: Ragged | None = None
     texts: Sequence[str] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "Split":
+        """The rows at these integer positions, in that order."""
         return Split(
             self.features.take(rows),
             self.labels.take(rows),
@@ -33,9 +43,31 @@ class Split:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Label ids lie in [0, num_labels), except that `val` and `test` give larger ids to labels the model cannot know.
+    """Featurised rows, split for training, with their labels' names and the featuriser that a model keeps.
 
-    Such a label is never predicted, and counts as a miss.
+    `from_arrays`, `from_torch` and `load_files` make one.
+
+    Attributes:
+        kind: What the features are: bags for "text" and "sparse" (which includes mixed columns), and an array for
+            "dense", "image" and "tensor".
+        train: The rows to train on.
+        val: The rows that choose the best checkpoint and calibrate the probabilities.
+        test: The rows for the final metrics, if there are any.
+        num_labels: Label ids lie in [0, num_labels). In `val` and `test`, a label that the model cannot know has a
+            larger id; it is never predicted, and counts as a miss.
+        num_features: The range of the bags' ids, or else the size of the array's second axis.
+        featurizer: Turns new raw inputs into features like these.
+        fingerprint: Changes with the content or the split, and not with paths or times. A resumed run checks it.
+        label_names: Each label's name, by id. None if every label's name is its id.
+        label_texts: A description of each label, if any were given.
+        label_features: The features of `label_texts`.
+
+    Example:
+        >>> from topk_train.data.in_memory import from_arrays
+        >>> rows = (["green tea", "blue ink", "black tea"], ["tea", "ink", "tea"])
+        >>> dataset = from_arrays(*rows, validation=rows)
+        >>> dataset.label_names, dataset.train.labels.ids.tolist(), dataset.label_counts.tolist()
+        (['ink', 'tea'], [1, 0, 1], [1, 2])
     """
 
     kind: Literal["text", "sparse", "dense", "image", "tensor"]
@@ -43,14 +75,14 @@ class Dataset:
     val: Split
     test: Split | None
     num_labels: int
-    num_features: int  # the range of the bags' ids, or else the size of the dense array's second axis
+    num_features: int
     featurizer: Featurizer
-    fingerprint: str  # changes with the content or the split, and not with paths or times
-    label_names: Sequence[str] | None = None  # None: a label's name is its id
+    fingerprint: str
+    label_names: Sequence[str] | None = None
     label_texts: Sequence[str] | None = None
-    label_features: Features | None = None  # the label texts, featurised
+    label_features: Features | None = None
 
     @cached_property
     def label_counts(self) -> np.ndarray:
-        """Training rows per label."""
+        """The number of training rows of each label, shape (num_labels,)."""
         return np.bincount(self.train.labels.ids, minlength=self.num_labels)

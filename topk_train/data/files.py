@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def _known_labels(reading: ReadOptions, texts_path: str | None) -> tuple[KnownLabels, Numbering | None]:
+    """The labels that the files of names and of texts declare, and the names of numbered labels if they give any."""
     names = read_label_names(reading.label_names, reading.encoding) if reading.label_names else None
     if texts_path is None:
         return KnownLabels(names or ()), Numbering(names) if names else None
@@ -65,10 +66,27 @@ def load_files(
     start: ModelStart | None = None,
     **options: Any,
 ) -> Dataset:
-    """Read, split and featurise files. Each of them is a path, a glob or a list.
+    """Read, split and featurise files.
 
-    `options` are the fields of `ReadOptions`, `SplitOptions` and `FeatureOptions`. The run's `seed` changes nothing:
-    the split has its own, so that runs with different seeds are validated on the same rows.
+    Args:
+        train: The training rows: a path, a glob, or a list of them.
+        val: The validation rows. By default, some training rows are set aside.
+        test: The test rows.
+        seed: Changes nothing. The split has its own seed, so that all runs validate on the same rows.
+        train_labels: The files of the labels of `train`, if it holds only inputs.
+        val_labels: The same for `val`.
+        test_labels: The same for `test`.
+        label_texts: A file with a text for each label.
+        cache: Keep the parsed data under `data_root()`, and use it again while the files are unchanged.
+        start: A trained model to continue from, whose labels and features keep their ids.
+        **options: The fields of `ReadOptions`, `SplitOptions` and `FeatureOptions`.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = Path(folder, "rows.csv").write_text("text,label\\ngreen tea,tea\\nblue ink,ink\\n")
+        ...     load_files(Path(folder, "rows.csv"), cache=False).label_names
+        ['ink', 'tea']
     """
     if train is None:
         raise UserError("data=files needs a training file: set data.train=FILE")

@@ -18,7 +18,13 @@ def _in_natural_order(names: list[str]) -> list[str]:
 
 
 class LabelSet:
-    """An earlier model's labels, then the declared ones in their order, then the training rows' others, sorted."""
+    """The labels that a model can predict, numbered in the order of these arguments.
+
+    Args:
+        train: The training rows' labels. Those that neither list has come last, sorted.
+        earlier: The labels of a model that is continued. They come first, and so keep their ids.
+        declared: Labels that belong to the set even if no row has them. They come second, in their order.
+    """
 
     def __init__(self, train: LabelRows, earlier: Sequence[str] = (), declared: Sequence[str] = ()) -> None:
         self.names: list[str] | None = None  # None: a label's name is its id
@@ -32,16 +38,18 @@ class LabelSet:
 
     def _name_labels(self, train: LabelRows, earlier: Sequence[str], declared: Sequence[str]) -> None:
         listed = dict.fromkeys(chain(earlier, declared, map(str, range(train.declared))))
-        names = [*listed, *_in_natural_order(list(filterfalse(listed.__contains__, train.distinct()[0])))]
+        names = [*listed, *_in_natural_order([name for name in train.distinct()[0] if name not in listed])]
         self.size = len(names)
         if not all(name == str(number) for number, name in enumerate(names)):
             self.names, self._ids = names, dict(zip(names, range(self.size), strict=True))
 
     def _are_ids(self, labels: LabelRows) -> bool:
+        """Whether the numbers in `labels` are this set's ids already."""
         ids = labels.rows.ids
         return self.names is None and labels.names is None and bool(((ids >= 0) & (ids < self.size)).all())
 
     def _id(self, name: str) -> int:
+        """A label's id, or -1 if it is not in the set."""
         if self.names is None and name.isdecimal() and len(name) < 10 and name == str(int(name)):
             return int(name) if int(name) < self.size else -1
         return self._ids.get(name, -1)

@@ -55,6 +55,7 @@ def sparse_row(row: object, index_base: int) -> SparseRow:
 
 
 def stack_sparse(rows: Sequence[SparseRow]) -> Ragged:
+    """The results of `sparse_row`, stored flat."""
     return Ragged(
         offsets_of([len(ids) for ids, _ in rows]),
         np.array([number for ids, _ in rows for number in ids], np.int32),

@@ -8,6 +8,7 @@ from topk_train.ragged import Ragged
 
 
 def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Where rows of these lengths start when stored flat, and where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
@@ -19,6 +20,7 @@ def row_of_each(rows: Ragged) -> np.ndarray:
 
 
 def join_rows(parts: Sequence[Ragged]) -> Ragged:
+    """The rows of all `parts`, one part after the other."""
     values = [part.values for part in parts if part.values is not None]
     return Ragged(
         offsets_of(np.concatenate([part.lengths for part in parts])),
@@ -28,22 +30,29 @@ def join_rows(parts: Sequence[Ragged]) -> Ragged:
 
 
 def slice_rows(rows: Ragged, start: int, stop: int) -> Ragged:
+    """The rows from `start` up to `stop`, without a copy of their entries."""
     offsets = rows.offsets[start : stop + 1]
     entries = slice(offsets[0], offsets[-1])
     return Ragged(offsets - offsets[0], rows.ids[entries], None if rows.values is None else rows.values[entries])
 
 
 def keep_entries(rows: Ragged, keep: np.ndarray) -> Ragged:
+    """The same rows with only those entries where the boolean `keep` is true."""
     if keep.all():
         return rows
     return Ragged(offsets_of(keep)[rows.offsets], rows.ids[keep], None if rows.values is None else rows.values[keep])
 
 
+def _from_keys(keys: np.ndarray, values: np.ndarray | None, num_rows: int) -> Ragged:
+    """Rows from ascending keys, each with a row in its upper 32 bits and an id in its lower 32."""
+    offsets = np.searchsorted(keys, np.arange(num_rows + 1) << 32)
+    return Ragged(offsets, (keys & 0xFFFFFFFF).astype(np.int32), None if values is None else values.astype(np.float32))
+
+
 def count_entries(row_of: np.ndarray, ids: np.ndarray, num_rows: int) -> Ragged:
     """Each row's distinct ids, ascending, with how often each occurs. Ids must not be negative."""
     keys, counts = np.unique(row_of << 32 | ids, return_counts=True)
-    offsets = np.searchsorted(keys, np.arange(num_rows + 1) << 32)
-    return Ragged(offsets, (keys & 0xFFFFFFFF).astype(np.int32), counts.astype(np.float32))
+    return _from_keys(keys, counts, num_rows)
 
 
 def merge_repeats(rows: Ragged) -> Ragged:
@@ -52,13 +61,9 @@ def merge_repeats(rows: Ragged) -> Ragged:
     if (keys[1:] > keys[:-1]).all():
         return rows
     keys, merged = np.unique(keys, return_inverse=True)
-    values = None if rows.values is None else np.bincount(merged, rows.values)
     largest = np.finfo(np.float32).max
-    return Ragged(
-        np.searchsorted(keys, np.arange(len(rows) + 1) << 32),
-        (keys & 0xFFFFFFFF).astype(np.int32),
-        None if values is None else values.clip(-largest, largest).astype(np.float32),
-    )
+    sums = None if rows.values is None else np.bincount(merged, rows.values).clip(-largest, largest)
+    return _from_keys(keys, sums, len(rows))
 
 
 def weigh(rows: Ragged, weights: np.ndarray | None, normalize: bool = True) -> Ragged:

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
+from topk_train.data.reading.cells import seconds_since_1970
 from topk_train.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -16,9 +17,20 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SplitOptions:
+    """How validation rows are chosen. The fields are also the `data.*` config keys.
+
+    Attributes:
+        val_fraction: The share of the labelled training rows that is set aside.
+        val_max_rows: The most rows to set aside, or None for no limit.
+        val_file_max_rows: The most rows to use of validation data that the user gives, or None for all.
+        split_seed: Seeds the choice. It is apart from the run's seed, so that runs validate on the same rows.
+        group_column: Rows that share a value of this column stay on one side.
+        time_column: The rows that are latest in this column validate.
+    """
+
     val_fraction: float = 0.05
     val_max_rows: int | None = 2000
-    val_file_max_rows: int | None = None  # caps a validation file of the user's own
+    val_file_max_rows: int | None = None
     split_seed: int = 0
     group_column: str | None = None
     time_column: str | None = None
@@ -28,13 +40,15 @@ class SplitOptions:
             raise UserError(f"val_fraction must be at least 0 and under 1; got {self.val_fraction!r}")
         for name, least in (("val_max_rows", 1), ("val_file_max_rows", 1), ("split_seed", 0)):
             value = getattr(self, name)
-            if not ((value is None and least) or (isinstance(value, int) and value >= least)):
+            is_no_limit = value is None and name != "split_seed"
+            if not (is_no_limit or (isinstance(value, int) and value >= least)):
                 raise UserError(f"{name} must be a whole number of at least {least}; got {value!r}")
         if self.group_column and self.time_column:
             raise UserError("set either group_column or time_column, and not both")
 
     @property
     def key_column(self) -> str | None:
+        """The column that the rows are split by, if any."""
         column = self.group_column or self.time_column
         return None if column is None else str(column)
 
@@ -54,8 +68,7 @@ def _as_time(value: Any) -> tuple[bool, float]:
         except ValueError:
             value = datetime.fromisoformat(value.strip().replace("/", "-").removesuffix(" UTC"))
     if isinstance(value, date):
-        moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
-        return True, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return True, seconds_since_1970(value)
     if isinstance(value, int | float | Decimal) and np.isfinite(float(value)):
         return False, float(value)
     raise ValueError
@@ -100,7 +113,16 @@ def sample(candidates: np.ndarray, wanted: int | None, seed: int) -> np.ndarray:
 def split_rows(
     has_labels: np.ndarray, keys: Sequence[Any] | None, options: SplitOptions
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Masks of the training rows and of the validation rows."""
+    """Choose which rows train and which validate.
+
+    Args:
+        has_labels: Whether each row has a label. Only such rows validate.
+        keys: Each row's value of `options.key_column`, or None to choose at random.
+        options: How many rows to set aside, and how.
+
+    Returns:
+        Boolean masks of the training rows and of the validation rows.
+    """
     num_labelled = int(has_labels.sum())
     if num_labelled < 2:
         logger.warning("Only one row has labels, so it both trains and validates")

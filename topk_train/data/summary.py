@@ -1,4 +1,4 @@
-"""Tells the user what was read."""
+"""Logs the size of a dataset, and signs that its files were misread."""
 
 import logging
 import unicodedata
@@ -59,7 +59,8 @@ def doubts(dataset: Dataset) -> list[str]:
     names, counts = dataset.label_names, dataset.label_counts
     if names is not None and len(dataset.train) >= 50 and dataset.train.labels.lengths.max() == 1:
         spaced = [name for name in names[:1000] if " " in name]
-        if np.count_nonzero(counts) > len(dataset.train) / 2 and len(spaced) > len(names[:1000]) / 2:
+        labels_seldom_repeat = np.count_nonzero(counts) > len(dataset.train) / 2
+        if labels_seldom_repeat and len(spaced) > len(names[:1000]) / 2:
             found.append(f"Most rows have a label of their own, such as {spaced[0]!r}. If spaces separate labels, "
                          "set label_separator=space")  # fmt: skip
     if names is not None and (alike := _alike(names[:_COMPARED_NAMES])):
@@ -74,6 +75,7 @@ def doubts(dataset: Dataset) -> list[str]:
 
 
 def log_summary(dataset: Dataset) -> None:
+    """Log `summarize`, and a warning for each of `doubts`."""
     logger.info("%s", summarize(dataset))
     for doubt in doubts(dataset):
         logger.warning("%s", doubt)

@@ -12,7 +12,12 @@ _BATCH = 8192
 
 
 class Texts(Sequence[str]):
-    """String i is the UTF-8 in `data[offsets[i]:offsets[i + 1]]`, decoded when it is asked for."""
+    """A compact, read-only list of strings. String i is the UTF-8 in `data[offsets[i]:offsets[i + 1]]`.
+
+    Example:
+        >>> Texts.of(["tea", "thé", ""])[1:]
+        ['thé', '']
+    """
 
     def __init__(self, offsets: np.ndarray, data: np.ndarray) -> None:
         self.offsets, self.data = offsets, data

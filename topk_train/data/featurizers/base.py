@@ -12,15 +12,24 @@ class Featurizer(ABC):
     """Turns raw inputs into `Features`, alike in training and in serving.
 
     A subclass lives in `topk_train/data/featurizers/<kind>.py`, which names it `FEATURIZER`.
+
+    Attributes:
+        kind: The name under which a saved model records the featuriser.
+
+    Example:
+        >>> from topk_train.data.featurizers.dense import DenseFeaturizer
+        >>> DenseFeaturizer(width=2).transform([[1, 2], [3, 4]]).dense.shape
+        (2, 2)
     """
 
     kind: ClassVar[str]
 
     @abstractmethod
     def transform(self, inputs: Any) -> Features:
-        """Featurise a batch: a list with one raw input per row, or the `inputs` of a reader's chunk.
+        """Featurise a batch of rows. A bad input raises `UserError`, which names its row.
 
-        A bad input raises `UserError`, which names its row.
+        Args:
+            inputs: A list with one raw input per row, the `inputs` of a reader's chunk, or what `model_inputs` returns.
         """
 
     @abstractmethod
@@ -29,15 +38,18 @@ class Featurizer(ABC):
 
     @classmethod
     @abstractmethod
-    def load(cls, folder: Path, options: dict[str, Any]) -> Self: ...
+    def load(cls, folder: Path, options: dict[str, Any]) -> Self:
+        """The featuriser that `save` wrote into `folder`, given the options that it returned."""
 
 
 def save_featurizer(featurizer: Featurizer, folder: Path) -> dict[str, Any]:
+    """Write a featuriser's files into `folder`, and return the JSON `spec` for `load_featurizer`."""
     folder.mkdir(parents=True, exist_ok=True)
     return {"kind": featurizer.kind, **featurizer.save(folder)}
 
 
 def load_featurizer(folder: Path, spec: dict[str, Any]) -> Featurizer:
+    """Load what `save_featurizer` wrote. `spec` can name only a featuriser of this package."""
     options = dict(spec)
     module = module_for("topk_train.data.featurizers", options.pop("kind", None), "featuriser")
     return module.FEATURIZER.load(folder, options)

@@ -14,7 +14,7 @@ from topk_train.errors import UserError
 
 @dataclass(frozen=True)
 class DenseFeaturizer(Featurizer):
-    """A raw row is a list of `width` finite numbers."""
+    """Checks that each row is a list of `width` finite numbers, and stacks the rows as float32."""
 
     kind: ClassVar[str] = "dense"
 

@@ -21,6 +21,7 @@ SHARD_ROWS = 4096  # The most work that an interruption can lose.
 
 
 def content_key(content: bytes) -> bytes:
+    """The hash under which an input's vector is stored."""
     return hashlib.blake2b(content, digest_size=KEY_BYTES).digest()
 
 

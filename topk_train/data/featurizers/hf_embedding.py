@@ -23,7 +23,14 @@ WORDS_FOLDER = "words"
 
 
 class TextEmbeddingFeaturizer(PretrainedFeaturizer):
-    """Gives unit vectors, and the bags of `words` if there is one. Only `featurize` touches the disk."""
+    """Embeds each text as a unit vector. Only `featurize` uses the cache on the disk.
+
+    Args:
+        tokens: The network's tokeniser.
+        network: The Hugging Face encoder, which is frozen here.
+        pooling: How the tokens' states become one vector: mean, cls or last.
+        words: A text featuriser whose bags go beside the vectors, or None.
+    """
 
     kind = "hf_embedding"
 

@@ -21,12 +21,15 @@ GPU_TOKENS_PER_PASS = 32768
 
 
 class Pretrained(NamedTuple):
+    """A loaded text encoder, and how its tokens' states are pooled."""
+
     network: nn.Module
     tokenizer: Any  # tokenizers.Tokenizer, which truncates and does not pad
     pooling: str
 
 
 def import_transformers() -> Any:
+    """The `transformers` module, or a message that says how to install it."""
     try:
         import transformers
     except ImportError as error:
@@ -83,7 +86,13 @@ def _stated_pooling(name: str) -> str:
 
 
 def load_pretrained(name: str, max_length: int, pooling: str) -> Pretrained:
-    """The encoder with this name on the hub, or in this folder, in float32 and evaluation mode."""
+    """Load a text encoder in float32 and evaluation mode.
+
+    Args:
+        name: A model on the hub, or a folder.
+        max_length: Texts are cut to this many tokens.
+        pooling: mean, cls or last. With auto, what the model states, or the mean if it states none.
+    """
     if pooling not in ("auto", *POOLINGS):
         raise UserError(f"model.pooling must be auto, {', '.join(POOLINGS)}; got {pooling!r}")
     transformers = import_transformers()
@@ -153,6 +162,15 @@ def embed(network: Any, offsets: Tensor, ids: Tensor, pooling: str) -> Tensor:
     """A unit vector for each row of token ids, or zeros for a row with none.
 
     Rows go through the network in passes of like length, so that little is spent on padding.
+
+    Args:
+        network: A Hugging Face encoder.
+        offsets: Where each row starts in `ids`, shape (rows + 1,).
+        ids: The token ids of all rows, one after the other.
+        pooling: mean, cls or last.
+
+    Returns:
+        Shape (rows, hidden size).
     """
     rows, device = len(offsets) - 1, ids.device
     if rows == 0:  # DDP needs a gradient for every weight from every rank.
@@ -165,7 +183,8 @@ def embed(network: Any, offsets: Tensor, ids: Tensor, pooling: str) -> Tensor:
     while start < rows:
         part = slice(start, start + max(1, budget // widths[start]))
         places = torch.arange(widths[start], device=device)
-        picks = (offsets[order[part], None] + places).where(places < lengths[order[part], None], -1)
+        is_token = places < lengths[order[part], None]
+        picks = (offsets[order[part], None] + places).where(is_token, -1)  # The last entry of `padded` is the padding.
         parts.append(_pooled(network, padded[picks], places < visible[part, None], pooling))
         start = part.stop
     return nn.functional.normalize(torch.cat(parts)[order.argsort()], dim=1) * (lengths > 0)[:, None]

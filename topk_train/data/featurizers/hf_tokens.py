@@ -20,7 +20,7 @@ CHARACTERS_PER_TOKEN = 100
 
 
 class TokenFeaturizer(PretrainedFeaturizer):
-    """A row's "bag" holds its token ids in order, repeats included."""
+    """Tokenises texts. A row's "bag" holds its token ids in order, repeats included."""
 
     kind = "hf_tokens"
 
@@ -28,6 +28,7 @@ class TokenFeaturizer(PretrainedFeaturizer):
         self.tokenizer, self.prefix, self.read_options = tokenizer, prefix, read_options or {}
 
     def tokenize(self, texts: Sequence[str]) -> Ragged:
+        """The token ids of each text after `prefix`, cut to the tokenizer's longest input."""
         limit = CHARACTERS_PER_TOKEN * self.tokenizer.truncation["max_length"]
         parts = []
         for start in range(0, max(1, len(texts)), TEXTS_PER_CALL):

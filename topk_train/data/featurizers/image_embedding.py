@@ -21,7 +21,7 @@ WEIGHTS_FILE = "network.safetensors"
 
 
 class ImageEmbeddingFeaturizer(PretrainedFeaturizer):
-    """Reads what `ImageFeaturizer` reads, and gives unit vectors."""
+    """Embeds each image as a unit vector. It takes the inputs that `ImageFeaturizer` takes."""
 
     kind = "image_embedding"
 
@@ -35,6 +35,7 @@ class ImageEmbeddingFeaturizer(PretrainedFeaturizer):
 
     @torch.inference_mode()
     def embed(self, pixels: np.ndarray) -> np.ndarray:
+        """Unit vectors (rows, width) of uint8 images (rows, size, size, 3)."""
         vectors = np.empty((len(pixels), self.network.width), np.float32)
         for start in range(0, len(pixels), IMAGES_PER_PASS):
             part = slice(start, start + IMAGES_PER_PASS)

@@ -11,6 +11,8 @@ from topk_train.errors import UserError
 
 
 class PretrainedFeaturizer(Featurizer):
+    """A featuriser that is not fitted to the data, because it comes with a pretrained network."""
+
     @abstractmethod
     def featurize(self, dataset: Dataset) -> Dataset:
         """`dataset`, as its source made it, with this featuriser and its features. May fill a cache on the disk."""

@@ -21,7 +21,19 @@ _BATCH = 16384  # Bounds the temporary arrays.
 
 @dataclass(frozen=True, eq=False)
 class SparseFeaturizer(Featurizer):
-    """A raw row is `{id: value}` or "id:value id:value". Ids beyond the training data's are dropped."""
+    """Turns rows of `{id: value}` or "id:value id:value" into bags.
+
+    Attributes:
+        num_features: The number of ids in the training data. Larger ids are dropped.
+        index_base: The first id of a raw row, 0 or 1. The ids of a bag always start at 0.
+        normalize: Whether each row is scaled to length 1.
+        idf: Each feature's inverse document frequency, which multiplies its values. None leaves them as they are.
+        read_options: How the training files were read.
+
+    Example:
+        >>> SparseFeaturizer(num_features=3).transform([{0: 3, 2: -4, 9: 1}]).bags.values
+        array([ 0.6, -0.8], dtype=float32)
+    """
 
     kind: ClassVar[str] = "sparse"
 
@@ -54,6 +66,7 @@ class SparseFeaturizer(Featurizer):
         return self.index_base if inputs.index_base is None else inputs.index_base
 
     def _clean(self, rows: Ragged, index_base: int) -> Ragged:
+        """`rows` with ids from 0, ascending and distinct, and without zeros or unknown ids."""
         if index_base:
             rows = replace(rows, ids=rows.ids - index_base)
         if len(rows.ids) and rows.ids.min() < 0:

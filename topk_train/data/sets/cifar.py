@@ -47,6 +47,7 @@ def _siblings(names: list[str]) -> np.ndarray:
 
 
 def _with_noise(labels: np.ndarray, siblings: np.ndarray, rate: float, rng: np.random.Generator) -> np.ndarray:
+    """`labels`, each replaced by a random sibling with probability `rate`."""
     known = labels < len(siblings)
     wrong = siblings[labels * known, rng.integers(siblings.shape[1], size=len(labels))]
     return np.where(known & (rng.random(len(labels)) < rate), wrong, labels)
@@ -60,9 +61,15 @@ def load_cifar100(
     max_rows: int | None = None,
     seed: int = 0,
 ) -> Dataset:
-    """With chance `label_noise`, a training or validation label becomes another of its superclass.
+    """Load CIFAR-100 as images of 32 × 32 pixels.
 
-    `seed` draws that noise; the split is the same for every seed.
+    Args:
+        root: A folder with the official files, or with train/<class>/… By default, `data_root()`/cifar100.
+        download: Fetch the files if they are not there.
+        label_noise: The chance that a training or validation label becomes another of its superclass.
+        val_fraction: The share of the training images that validates.
+        max_rows: The most images in each split, for a quick run.
+        seed: Seeds the noise. The split is the same for every seed.
     """
     check_split_options(val_fraction, max_rows)
     if not 0 <= label_noise <= 1:

@@ -77,6 +77,7 @@ def _parse(content: bytes, name: str) -> ImageSet:
 
 
 def read_archive(path: Path) -> dict[str, ImageSet]:
+    """The training and test images in one of the official `.tar.gz` files."""
     sets = {}
     try:
         with tarfile.open(path, "r|gz") as archive:
@@ -100,6 +101,7 @@ def read_official(root: Path) -> dict[str, ImageSet] | None:
 
 
 def what_to_put(root: Path) -> str:
+    """Advice on how to provide the files by hand."""
     from torchvision.datasets import CIFAR100
 
     return (

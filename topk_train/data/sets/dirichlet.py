@@ -57,7 +57,19 @@ def load_dirichlet(
     *,
     seed: int = 0,
 ) -> Dataset:
-    """`outside` names surrogates; only distributions on which none of them is consistent for top-`k` are kept."""
+    """Generate rows whose input is their own label distribution p.
+
+    Args:
+        setting: The shape of the Dirichlet distribution: figure1 or figure2 of the paper, or symmetric.
+        alpha: Scales its concentration.
+        num_labels: 5, or any number from 2 for the symmetric setting.
+        train_rows: The number of training rows.
+        val_rows: The number of validation rows.
+        test_rows: The number of test rows.
+        outside: Names of surrogates. Only a p on which none of them is consistent for top-`k` is kept.
+        k: The k for `outside`.
+        seed: Seeds the rows.
+    """
     if min(train_rows, val_rows, test_rows) < 1:
         raise UserError("data.train_rows, data.val_rows and data.test_rows must be at least 1")
     concentration = _concentration(setting, alpha, num_labels)

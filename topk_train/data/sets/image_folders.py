@@ -127,7 +127,15 @@ def read_folders(root: Path, size: int) -> tuple[dict[str, ImageSet], list[str]]
 def load_image_folders(
     root: str, image_size: int = 32, val_fraction: float = 0.1, max_rows: int | None = None, seed: int = 0
 ) -> Dataset:
-    """The split is the same for every `seed`."""
+    """Load images from a folder for each class. They are decoded once, and kept under `data_root()`.
+
+    Args:
+        root: Holds train/<class>/…, and optionally val/ and test/ in the same layout.
+        image_size: Each image's central square is scaled to this many pixels a side.
+        val_fraction: The share of the training images that validates, if there is no val/.
+        max_rows: The most images in each split, for a quick run.
+        seed: Changes nothing, so that all runs validate on the same images.
+    """
     check_split_options(val_fraction, max_rows)
     sets, names = read_folders(Path(root).expanduser(), ImageFeaturizer(image_size).image_size)
     return image_dataset(sets, names, val_fraction, max_rows)

@@ -15,7 +15,7 @@ from topk_train.ragged import Ragged
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Rows are in `interleaved` order, so that parts are slices and mapped pixels stay on the disk."""
+    """Labelled images in `interleaved` order, so that a split is a slice and mapped pixels stay on the disk."""
 
     pixels: np.ndarray  # uint8 (rows, size, size, 3)
     labels: np.ndarray  # one id per row
@@ -49,7 +49,7 @@ def check_split_options(val_fraction: float, max_rows: int | None) -> None:
 def image_dataset(
     sets: dict[str, ImageSet], names: Sequence[str], val_fraction: float, max_rows: int | None
 ) -> Dataset:
-    """`sets` holds "train", and may hold "val" and "test". Without "val", the end of "train" serves."""
+    """A `Dataset` of `sets["train"]`, and of "val" and "test" if present. Without "val", the end of "train" serves."""
     parts = {name: images.part(0, len(images.labels), max_rows) for name, images in sets.items()}
     if "val" not in sets:
         rows = len(sets["train"].labels)

@@ -16,12 +16,14 @@ CHUNK_ROWS = 2**16
 
 
 def draw_labels(p: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """One column for each row of probabilities."""
+    """Draw one column index for each row of `p`, with the probabilities in that row."""
     cumulative = p.cumsum(axis=1)
     return (cumulative < generator.random((len(p), 1)) * cumulative[:, -1:]).sum(axis=1)
 
 
-class _World:
+class _Topics:
+    """The labels of each topic, how often it is picked, and the directions that make up an input."""
+
     def __init__(self, num_labels: int, dim: int, concentration: float, skew: float, seed: int) -> None:
         generator = np.random.default_rng([seed, 0])
         self.concentration = concentration
@@ -49,7 +51,8 @@ class _World:
             codes = np.hstack([self.topic_codes[topics], self.label_codes[topics]])
             mix = Ragged.from_matrix(codes, np.hstack([np.full((len(p), 2), 0.35), p]))
             inputs[chunk] = sparse.csr_array((mix.values, mix.ids, mix.offsets), (len(p), CODES)) @ self.codebook
-            all_p += [p] * keep_p
+            if keep_p:
+                all_p.append(p)
         known = None
         if keep_p:
             labels = self.labels[all_topics]
@@ -69,15 +72,31 @@ def load_synthetic(
     *,
     seed: int = 0,
 ) -> Dataset:
-    """Labels form topics of 16, and topics form areas. A row picks a topic, by a power law with exponent `skew`, and
-    p ~ Dirichlet(`concentration`) over its labels. Its input is the sum of the area's and the topic's directions and
-    the p-weighted directions of the labels, so the input determines p; its label is drawn from p.
+    """Generate dense rows whose true label distribution p is known.
+
+    Labels form topics of 16, and topics form areas. A row picks a topic, and a p over its labels. Its input is the
+    sum of the area's and the topic's directions and the p-weighted directions of the labels, so the input determines
+    p. Its label is drawn from p.
+
+    Args:
+        num_labels: At least 2.
+        train_rows: The number of training rows.
+        val_rows: The number of validation rows.
+        test_rows: The number of test rows.
+        dim: The width of an input.
+        concentration: p is drawn from Dirichlet(concentration). A smaller value puts p on fewer labels.
+        skew: The exponent of the power law by which topics are picked.
+        seed: Seeds the topics and the rows.
+
+    Example:
+        >>> load_synthetic(num_labels=32, train_rows=100, dim=8).train.features.dense.shape
+        (100, 8)
     """
     if min(num_labels - 1, train_rows, val_rows, test_rows, dim) < 1 or concentration <= 0:
         raise UserError("synthetic data needs at least 2 labels, and rows, dim and concentration above 0")
-    world = _World(num_labels, dim, concentration, skew, seed)
+    topics = _Topics(num_labels, dim, concentration, skew, seed)
     train, val, test = (
-        world.draw(rows, np.random.default_rng([seed, part]), keep_p=part > 1)
+        topics.draw(rows, np.random.default_rng([seed, part]), keep_p=part > 1)
         for part, rows in enumerate((train_rows, val_rows, test_rows), 1)
     )
     fingerprint = f"synthetic-1 {num_labels} {train_rows} {val_rows} {dim} {concentration} {skew} {seed}"

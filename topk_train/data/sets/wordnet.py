@@ -6,11 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from topk_train.data.assembly import FeatureOptions, KnownLabels, ModelStart, assemble
+from topk_train.data.assembly import FeatureOptions, KnownLabels, ModelStart, assemble, sort_options
 from topk_train.data.cache import cached
 from topk_train.data.chunk import Chunk, LabelRows
 from topk_train.data.dataset import Dataset
-from topk_train.data.files import sort_options
 from topk_train.data.sets.wordnet_files import FILES, Synset, find_database, read_synsets
 from topk_train.data.splitting import SplitOptions
 from topk_train.data.summary import log_summary
@@ -21,7 +20,7 @@ _HYPERNYM_POINTERS = ("@", "@i")
 
 
 class _Row(NamedTuple):
-    draw: int  # from the name's hash; it shuffles the rows, and picks the test rows
+    name_hash: int  # It shuffles the rows, and picks the test rows.
     text: str
     labels: list[str]
 
@@ -39,7 +38,8 @@ def _read_task(folder: Path, task: str, use_label_texts: bool) -> tuple[Chunk, C
     """The training rows, the test rows, and every label that a row of either has."""
     synsets = read_synsets(folder)
     rows = sorted(_rows(synsets, task))
-    train, test = [row for row in rows if row.draw % 5], [row for row in rows if row.draw % 5 == 0]
+    train = [row for row in rows if row.name_hash % 5 != 0]
+    test = [row for row in rows if row.name_hash % 5 == 0]
     names = {name for row in rows for name in row.labels}
     texts = {synset.name: synset.text for synset in synsets if synset.name in names} if use_label_texts else {}
 
@@ -59,7 +59,17 @@ def load_wordnet(
     start: ModelStart | None = None,
     **options: Any,
 ) -> Dataset:
-    """`options` are the fields of `SplitOptions` and `FeatureOptions`. The run's `seed` changes nothing."""
+    """Load WordNet 3.0 as texts whose labels are synsets. A fifth of the rows, chosen by their names, test.
+
+    Args:
+        task: related (every synset that a row points to) or hypernym.
+        root: The folder of WordNet's files. By default the system's, or else a download.
+        seed: Changes nothing, so that all runs validate on the same rows.
+        use_label_texts: Give each label its synset's lemmas and gloss. Only for task=hypernym.
+        cache: Keep the parsed data under `data_root()`.
+        start: A trained model to continue from.
+        **options: The fields of `SplitOptions` and `FeatureOptions`.
+    """
     if task not in ("related", "hypernym"):
         raise UserError(f"task must be related or hypernym; got {task!r}")
     if use_label_texts and task == "related":

@@ -116,6 +116,7 @@ def _read(folder: Path) -> list[Synset]:
 
 
 def read_synsets(folder: Path) -> list[Synset]:
+    """Every synset of the database in `folder`."""
     try:
         return _read(folder)
     except (ValueError, LookupError) as error:
