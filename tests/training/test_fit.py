@@ -135,6 +135,14 @@ def test_another_optimiser_learns_at_its_automatic_rate(name):
     assert fit(config(**options, optim__tables__name=name), data, build_model=False).metrics["val/regret"] < 1.3 * usual
 
 
+def test_init_from_continues_a_model_of_mixed_columns(tmp_path):
+    records = [{"text": text, "size": row % 7} for row, text in enumerate(TEXTS)]
+    fit(config(model__dim=16), from_arrays(records, LABELS)).save(tmp_path)
+    again = config(init_from=tmp_path)
+    continued = fit(again, from_arrays(records[::-1], LABELS[::-1], start=data_start(again)))
+    assert continued.predict(records[:1])[0].labels[0] == LABELS[0]
+
+
 def test_init_from_applies_or_refuses_each_model_option(tmp_path):
     fit(config(model__dim=16), from_arrays(TEXTS, LABELS)).save(tmp_path)
     again = config(init_from=tmp_path, model__dropout=0.05)

@@ -37,6 +37,12 @@ def data_start(config: TrainConfig, encoder: nn.Module | None = None) -> ModelSt
     return None if model is None else ModelStart(model.featurizer, label_names_of(model))
 
 
+def _words(featurizer: object) -> list[str]:
+    """The vocabulary, in order of id. The featuriser of mixed columns holds that of its texts."""
+    words = getattr(featurizer, "words", None) or []
+    return words if isinstance(words, list) else _words(words)
+
+
 def check_data_continues(dataset: Dataset, start: SavedModel) -> None:
     """Refuse data in which an id means another label or feature than it does in `start`."""
     fix = "Files and WordNet continue a model by themselves; in Python, make the dataset with start=data_start(config)"
@@ -45,9 +51,8 @@ def check_data_continues(dataset: Dataset, start: SavedModel) -> None:
         raise UserError(f"init_from: this data has other labels than the model. {fix}")
     if not isinstance(start.featurizer, PretrainedFeaturizer):
         new, old = dataset.featurizer, start.featurizer
-        old_words = list(getattr(old, "words", ()))
         is_alike = new.kind == old.kind and getattr(new, "width", None) == getattr(old, "width", None)
-        if not (is_alike and list(getattr(new, "words", ()))[: len(old_words)] == old_words):
+        if not (is_alike and _words(new)[: len(_words(old))] == _words(old)):
             raise UserError(f"init_from: this data has other inputs than the model was trained on. {fix}")
 
 
