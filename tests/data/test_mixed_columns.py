@@ -177,6 +177,9 @@ def test_continuing_keeps_the_old_features_and_appends_the_new(tmp_path):
     np.testing.assert_array_equal(
         features(second.featurizer, X)[:, : first.num_features], features(first.featurizer, X)
     )
+    assert second.featurizer.continues(load_featurizer(tmp_path, save_featurizer(first.featurizer, tmp_path)))
+    for changed in (X.assign(price=X.price + 1), X.assign(shop=X.shop.str.upper())):
+        assert not from_arrays(changed, y).featurizer.continues(first.featurizer)
     assert features(second.featurizer, more)[0, first.num_features :].all()
 
 

@@ -56,7 +56,7 @@ def _lazy_rows(source: Any, first_input: Any) -> TensorRows | None:
         return None
     digest = ""
     if type(source) is TensorDataset:  # Any other dataset may give another input each time.
-        digest = hashlib.sha256(np.ascontiguousarray(to_numpy(source.tensors[0]))).hexdigest()
+        digest = hashlib.sha256(np.ascontiguousarray(to_numpy(source.tensors[0])).data).hexdigest()
     return TensorRows(source, np.arange(len(source)), array.shape, array.dtype, digest)
 
 
@@ -100,7 +100,7 @@ def from_torch(train: Any, validation: Any = None, test: Any = None, **options: 
 
     Every item is fetched once here, for its labels. Texts, records and flat vectors of floats are then kept in
     memory. Other tensors, such as images and token ids, give a dataset of kind "tensor": they are fetched again for
-    each batch, so that a random transform acts anew in each epoch, and reach your own encoder as `inputs.dense`.
+    each batch, so that a random transform acts anew in each epoch, and reach your own encoder unchanged.
 
     Args:
         train: The training rows. A label is a string or a whole number; several are a list, a tensor of label
@@ -122,4 +122,5 @@ def from_torch(train: Any, validation: Any = None, test: Any = None, **options: 
                 pairs[name] = None if source is None and name != "train" else _read(source)
         except UserError as error:
             raise UserError(f"the {name} dataset: {error}") from None
-    return from_arrays(*pairs.pop("train"), **pairs, **options)
+    X, y = pairs.pop("train")
+    return from_arrays(X, y, **pairs, **options)

@@ -123,6 +123,15 @@ class ColumnsFeaturizer(Featurizer):
         label_features = None if label_texts is None else Features(extended._word_bags(word_features[1]))
         return extended, extended._features(rows, word_features[0]), label_features
 
+    def continues(self, earlier: "ColumnsFeaturizer") -> bool:
+        """Whether the numbers and categories of `earlier`, and the places of its words, have kept their ids here."""
+        scales, earlier_scales = ([scale.to_json() for scale in each.numbers.values()] for each in (self, earlier))
+        return (
+            (self.description, scales) == (earlier.description, earlier_scales)
+            and np.array_equal(self.word_ids[: len(earlier.word_ids)], earlier.word_ids)
+            and all(known.items() <= self.categories[name].items() for name, known in earlier.categories.items())
+        )
+
     def _word_bags(self, features: Features) -> Ragged:
         bags = features.bags
         assert bags is not None and bags.values is not None
@@ -189,7 +198,11 @@ class ColumnsFeaturizer(Featurizer):
         try:
             content = json.loads((folder / COLUMNS_FILE).read_bytes())
             numbers = {name: NumberScale.from_json(scale) for name, scale in content["numbers"]}
-            loaded = cls(numbers, dict(content["categories"]), **{**options, "words": words, "word_ids": word_ids})
+            categories = {
+                name: {value: (int(feature_id), int(count)) for value, (feature_id, count) in known.items()}
+                for name, known in content["categories"]
+            }
+            loaded = cls(numbers, categories, **{**options, "words": words, "word_ids": word_ids})
             loaded._check_ids()
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{folder / COLUMNS_FILE} is missing or damaged ({error}); copy the model again") from None
