@@ -22,7 +22,6 @@ SECTIONS = {
 # These are public too, though in no `__all__`.
 EXTRAS = {
     "topk_train": [
-        ("topk_train.data.in_memory", "from_arrays"),
         ("topk_train.inference.predictor", "Prediction"),
         ("topk_train.errors", "UserError"),
     ],
@@ -73,7 +72,9 @@ def signature(name: str, item: Any) -> str:
             if isinstance(node, ast.FunctionDef) and node.name == "__init__":
                 return call_line(name, parameters_of(node))
         if "__dataclass_fields__" in vars(base) or "_fields" in vars(base):
-            return call_line(name, [ast.unparse(node) for node in body if isinstance(node, ast.AnnAssign)])
+            fields = [ast.unparse(node) for node in body if isinstance(node, ast.AnnAssign)]
+            if not any(field.startswith("_") for field in fields):  # Otherwise only the package constructs it.
+                return call_line(name, fields)
     return f"class {name}"
 
 

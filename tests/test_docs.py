@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -30,8 +31,20 @@ def broken_links(page):
     return broken
 
 
-def python_examples(page):
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+@pytest.fixture
+def run_example(tmp_path, monkeypatch):
+    """Runs a page's one Python example that has the given word, in an empty folder, and returns its variables."""
+    shutil.copytree(ROOT / "data" / "samples", tmp_path / "data" / "samples")
+    monkeypatch.chdir(tmp_path)
+
+    def run(page, word):
+        blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE)
+        (code,) = (block for block in blocks if word in block)
+        names = {}
+        exec(code, names)
+        return names
+
+    return run
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -58,7 +71,26 @@ def test_the_api_reference_is_current():
     assert is_current, "run python scripts/write_api_reference.py"
 
 
-def test_the_example_of_the_loss_runs():
-    names = {}
-    exec(python_examples("docs/start.md")[-1], names)
+def test_the_readme_example_learns_and_saves_a_model_that_the_manual_loads(run_example, tmp_path):
+    run_example("README.md", "TopKClassifier")
+    (tmp_path / "RUN").mkdir()
+    (tmp_path / "outputs" / "shop").rename(tmp_path / "RUN" / "model")
+    assert run_example("docs/using-a-model.md", "Predictor")["found"].labels[0] == "drinks"
+
+
+def test_the_example_with_a_frame_runs(run_example):
+    names = run_example("docs/start.md", "TopKClassifier")
+    assert names["model"].score(names["X"], names["y"]) > 0.5
+
+
+def test_the_example_of_fit_runs(run_example):
+    assert run_example("docs/training.md", "TrainConfig")["model"].metrics["val/r@1"] == 1
+
+
+def test_the_example_of_the_head_runs(run_example):
+    assert run_example("docs/training.md", "LabelHead")["body"].weight.grad.any()
+
+
+def test_the_example_of_the_loss_runs(run_example):
+    names = run_example("docs/start.md", "lk_loss")
     assert names["weight"].grad.is_sparse and names["ids"].shape == (32, 5)
