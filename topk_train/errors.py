@@ -7,3 +7,14 @@ class UserError(ValueError):
 
 class DivergenceError(UserError):
     """Training produced a loss or a score that is not finite."""
+
+
+class RowError(UserError):
+    """A bad input in one row of a batch. A caller that knows where the batch came from can say which row that is."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(row, cause)
+        self.row, self.cause = int(row), cause
+
+    def __str__(self) -> str:
+        return f"row {self.row}: {self.cause}"

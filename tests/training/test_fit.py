@@ -141,6 +141,8 @@ def test_init_from_continues_a_model_of_mixed_columns(tmp_path):
     again = config(init_from=tmp_path)
     continued = fit(again, from_arrays(records[::-1], LABELS[::-1], start=data_start(again)))
     assert continued.predict(records[:1])[0].labels[0] == LABELS[0]
+    with pytest.raises(UserError, match="other inputs than the model"):
+        fit(again, from_arrays([record | {"size": 9 * record["size"]} for record in records], LABELS))
 
 
 def test_init_from_applies_or_refuses_each_model_option(tmp_path):

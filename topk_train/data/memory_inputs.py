@@ -22,7 +22,7 @@ from topk_train.data.reading.options import ReadOptions
 from topk_train.data.reading.roles import infer_roles, joined_texts, read_columns
 from topk_train.data.tensor_rows import TensorRows, to_numpy
 from topk_train.data.texts import Texts
-from topk_train.errors import UserError
+from topk_train.errors import RowError, UserError
 from topk_train.ragged import Ragged
 
 _NAME = "the inputs"
@@ -98,7 +98,7 @@ def _sparse_rows(matrix: Any) -> SparseRows:
     if not (is_finite := np.abs(values) <= LARGEST_VALUE).all():
         entry = is_finite.argmin()
         row = np.searchsorted(matrix.indptr, entry, side="right") - 1
-        raise UserError(f"row {row}: it holds {matrix.data[entry]}; no value may be NaN, infinite or beyond float32")
+        raise RowError(row, f"it holds {matrix.data[entry]}; no value may be NaN, infinite or beyond float32")
     rows = Ragged(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), values)
     return SparseRows(rows, 0, matrix.shape[1])
 
@@ -135,7 +135,7 @@ def _check_records(frame: Frame, names: Sequence[str]) -> None:
     wanted = set(map(plain_name, names))
     for row, record in enumerate(frame.records or ()):
         if record and record.keys().isdisjoint(names) and wanted.isdisjoint(plain_name(str(key)) for key in record):
-            raise UserError(f"row {row}: the record has no {listed(names, ' or ')}; add it, as null if it is missing")
+            raise RowError(row, f"the record has no {listed(names, ' or ')}; add it, as null if it is missing")
 
 
 def checked_rows(rows: Any, index_base: int = 0) -> RawInputs:
@@ -154,7 +154,7 @@ def checked_rows(rows: Any, index_base: int = 0) -> RawInputs:
     texts = _texts(rows)
     for row, text in enumerate(texts):
         if not isinstance(text, str):
-            raise UserError(f"row {row}: expected text, but got {type(text).__name__} {text!r:.60}; make it a str")
+            raise RowError(row, f"expected text, but got {type(text).__name__} {text!r:.60}; make it a str")
     return list(map(str.strip, texts))
 
 

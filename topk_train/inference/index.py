@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
-from topk_train.errors import UserError
+from topk_train.errors import RowError, UserError
 from topk_train.inference.index_tuning import tune
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def checked_queries(hidden: Any, dim: int) -> np.ndarray:
         raise UserError(f"the label vectors have size {dim}, so queries must be (rows, {dim}), got {queries.shape}")
     in_range = np.abs(queries) < LARGEST_QUERY_VALUE  # False for NaN too.
     if np.count_nonzero(in_range) < in_range.size:
-        raise UserError(f"row {in_range.all(axis=1).argmin()}: it encodes to NaN or a huge number; check its values")
+        raise RowError(in_range.all(axis=1).argmin(), "it encodes to NaN or a huge number; check its values")
     return queries
 
 

@@ -1,7 +1,6 @@
 """Streams a user's files through a saved model's encoder."""
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -13,7 +12,7 @@ import numpy as np
 from topk_train.data.chunk import Chunk, LabelRows
 from topk_train.data.reading.source import Paths, expand_paths
 from topk_train.data.reading.streams import ReadOptions, numbered_names, read_chunks
-from topk_train.errors import UserError
+from topk_train.errors import RowError, UserError
 from topk_train.inference.predictor import Predictor
 
 IMAGES_PER_CHUNK = 64
@@ -68,11 +67,11 @@ def _image_chunks(paths: Paths) -> Iterator[Chunk]:
 def _located(error: UserError, paths: Paths, chunk: Chunk, first_row: int) -> UserError:
     """The error, with the row that it names counted over the whole input instead of the chunk."""
     where = str(paths) if isinstance(paths, str | os.PathLike) else ", ".join(map(str, paths))
-    if not (match := re.match(r"row (\d+): ", str(error))):
+    if not isinstance(error, RowError):
         return UserError(f"{where}: {error}")
-    row = int(match[1])
+    row = error.row
     name = f" (id {chunk.ids[row]})" if chunk.ids and chunk.ids[row] is not None else ""
-    return UserError(f"{where}, row {first_row + row} counting from 0{name}: {str(error)[match.end() :]}")
+    return UserError(f"{where}, row {first_row + row} counting from 0{name}: {error.cause}")
 
 
 def encode_files(

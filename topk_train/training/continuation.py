@@ -7,6 +7,7 @@ from torch import nn
 
 from topk_train.data.assembly import ModelStart
 from topk_train.data.dataset import Dataset
+from topk_train.data.featurizers.columns import ColumnsFeaturizer
 from topk_train.data.featurizers.pretrained import PretrainedFeaturizer
 from topk_train.errors import UserError
 from topk_train.inference.saved_model import SavedModel, load_model
@@ -52,6 +53,8 @@ def check_data_continues(dataset: Dataset, start: SavedModel) -> None:
     if not isinstance(start.featurizer, PretrainedFeaturizer):
         new, old = dataset.featurizer, start.featurizer
         is_alike = new.kind == old.kind and getattr(new, "width", None) == getattr(old, "width", None)
+        if is_alike and isinstance(new, ColumnsFeaturizer) and isinstance(old, ColumnsFeaturizer):
+            is_alike = new.continues(old)
         if not (is_alike and _words(new)[: len(_words(old))] == _words(old)):
             raise UserError(f"init_from: this data has other inputs than the model was trained on. {fix}")
 

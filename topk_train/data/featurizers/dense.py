@@ -9,7 +9,7 @@ import numpy as np
 from topk_train.data.features import Features
 from topk_train.data.featurizers.base import Featurizer
 from topk_train.data.raw_rows import dense_row
-from topk_train.errors import UserError
+from topk_train.errors import RowError
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class DenseFeaturizer(Featurizer):
             try:
                 dense[number] = dense_row(row, self.width)
             except ValueError as error:
-                raise UserError(f"row {number}: {error}") from None
+                raise RowError(number, str(error)) from None
         return dense
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from topk_train.data.features import Features
 from topk_train.data.featurizers.hf_network import import_transformers
 from topk_train.data.featurizers.pretrained import PretrainedFeaturizer
 from topk_train.data.rows import join_rows
-from topk_train.errors import UserError
+from topk_train.errors import RowError, UserError
 from topk_train.ragged import Ragged
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -50,7 +50,7 @@ class TokenFeaturizer(PretrainedFeaturizer):
         texts = list(inputs)
         for row, text in enumerate(texts):
             if not isinstance(text, str):
-                raise UserError(f"row {row}: expected text, got {type(text).__name__}")
+                raise RowError(row, f"expected text, got {type(text).__name__}")
         return Features(bags=self.tokenize(texts))
 
     def save(self, folder: Path) -> dict[str, Any]:

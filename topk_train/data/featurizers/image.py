@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from topk_train.data.features import Features
 from topk_train.data.featurizers.base import Featurizer
-from topk_train.errors import UserError
+from topk_train.errors import RowError, UserError
 
 # Pillow knows more, but hands some (EPS) to outside programs, and the bytes may come from a server's client.
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
@@ -85,7 +85,7 @@ class ImageFeaturizer(Featurizer):
             try:
                 pixels[row] = square_pixels(raw, self.image_size)
             except ValueError as error:
-                raise UserError(f"row {row}: {error}") from error
+                raise RowError(row, str(error)) from error
         return Features(dense=pixels)
 
     def save(self, folder: Path) -> dict[str, Any]:

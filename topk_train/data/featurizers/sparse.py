@@ -13,7 +13,7 @@ from topk_train.data.features import Features
 from topk_train.data.featurizers.base import Featurizer
 from topk_train.data.raw_rows import sparse_row, stack_sparse
 from topk_train.data.rows import inverse_document_frequency, join_rows, keep_entries, merge_repeats, slice_rows, weigh
-from topk_train.errors import UserError
+from topk_train.errors import RowError, UserError
 from topk_train.ragged import Ragged
 
 _BATCH = 16384  # Bounds the temporary arrays.
@@ -71,7 +71,7 @@ class SparseFeaturizer(Featurizer):
             rows = replace(rows, ids=rows.ids - index_base)
         if len(rows.ids) and rows.ids.min() < 0:
             row = np.searchsorted(rows.offsets, rows.ids.argmin(), side="right") - 1
-            raise UserError(f"row {row}: feature id 0, but the model's ids start at 1; for this file set index_base=0")
+            raise RowError(row, "feature id 0, but the model's ids start at 1; for this file set index_base=0")
         rows = merge_repeats(rows)
         return keep_entries(rows, (rows.ids < self.num_features) & (rows.values != 0))
 
@@ -84,7 +84,7 @@ class SparseFeaturizer(Featurizer):
             try:
                 rows.append(sparse_row(row, self.index_base))
             except ValueError as error:
-                raise UserError(f"row {number}: this model takes sparse features: {error}") from None
+                raise RowError(number, f"this model takes sparse features: {error}") from None
         return SparseRows(stack_sparse(rows))
 
     def transform(self, inputs: Any) -> Features:

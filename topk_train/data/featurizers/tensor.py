@@ -9,7 +9,7 @@ import numpy as np
 from topk_train.data.features import Features
 from topk_train.data.featurizers.base import Featurizer
 from topk_train.data.tensor_rows import TensorRows, to_numpy
-from topk_train.errors import UserError
+from topk_train.errors import RowError, UserError
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class TensorFeaturizer(Featurizer):
             try:
                 dense[row] = self._checked(raw)
             except ValueError as error:
-                raise UserError(f"row {row}: this model takes {self.description}, but {error}") from None
+                raise RowError(row, f"this model takes {self.description}, but {error}") from None
         return Features(dense=dense)
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from topk_train.data.featurizers.base import Featurizer
 from topk_train.data.featurizers.words import split_many, split_words
 from topk_train.data.rows import count_entries, inverse_document_frequency, join_rows, offsets_of, row_of_each, weigh
 from topk_train.data.texts import Texts
-from topk_train.errors import UserError
+from topk_train.errors import RowError, UserError
 from topk_train.ragged import Ragged
 
 _BATCH = 32768
@@ -157,7 +157,7 @@ class TextFeaturizer(Featurizer):
             raise UserError("the inputs must be a list of texts; put a single text in a list")
         for row, text in enumerate(inputs if isinstance(inputs, list | tuple | np.ndarray) else ()):
             if not isinstance(text, str):
-                raise UserError(f"row {row}: this model takes text, but got {type(text).__name__} {text!r:.60}")
+                raise RowError(row, f"this model takes text, but got {type(text).__name__} {text!r:.60}")
         return self._features(_word_rows(inputs, lambda words: map(self.vocabulary.get, words, repeat(-1))))
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from topk_train.data.limits import MAX_RECORD_KEYS
-from topk_train.errors import UserError
+from topk_train.errors import RowError, UserError
 
 
 def _libraries(value: object) -> set[str]:
@@ -82,7 +82,7 @@ class Frame:
         """Dicts of column to value as a `Frame`, with its columns sorted. A key that a record lacks is None."""
         for row, record in enumerate(records):
             if not isinstance(record, Mapping):
-                raise UserError(f"row {row}: expected a record of columns, like the other rows, but got {record!r:.60}")
+                raise RowError(row, f"expected a record of columns, like the other rows, but got {record!r:.60}")
         keys = sorted(set(chain.from_iterable(records)), key=str)
         if len(keys) > MAX_RECORD_KEYS:
             raise UserError(
