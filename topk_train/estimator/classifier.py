@@ -1,6 +1,6 @@
 """`TopKClassifier`, a scikit-learn classifier that trains with `fit` and answers through a `Predictor`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -207,7 +207,9 @@ class TopKClassifier(ClassifierMixin, BaseEstimator):
         """The rows, split and featurised. A rare class is not left without a training row."""
         options = config.data.options
         start = data_start(config, self.encoder)
-        make_dataset = partial(from_arrays, label_texts=self.label_texts, start=start, **options)
+        make_dataset: Callable[..., Dataset] = partial(
+            from_arrays, label_texts=self.label_texts, start=start, **options
+        )
         dataset = make_dataset(X, y, validation=validation)
         is_split_at_random = validation is None and not (options.get("group_column") or options.get("time_column"))
         if is_split_at_random and small_data.has_rare_labels_to_rescue(dataset):

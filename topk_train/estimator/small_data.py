@@ -48,7 +48,7 @@ def adapted_config(config: TrainConfig, dataset: Dataset) -> TrainConfig:
 def has_rare_labels_to_rescue(dataset: Dataset) -> bool:
     """Whether the random split has given all the rows of a few labels to validation."""
     held_out = np.unique(dataset.val.labels.ids)
-    num_lost = np.count_nonzero(dataset.label_counts[held_out] == 0)
+    num_lost = int(np.count_nonzero(dataset.label_counts[held_out] == 0))
     return 0 < num_lost <= MAX_LABELS_TO_RESCUE
 
 

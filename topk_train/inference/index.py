@@ -38,7 +38,7 @@ def checked_queries(hidden: Any, dim: int) -> np.ndarray:
         raise UserError(f"the label vectors have size {dim}, so queries must be (rows, {dim}), got {queries.shape}")
     in_range = np.abs(queries) < LARGEST_QUERY_VALUE  # False for NaN too.
     if np.count_nonzero(in_range) < in_range.size:
-        raise RowError(in_range.all(axis=1).argmin(), "it encodes to NaN or a huge number; check its values")
+        raise RowError(int(in_range.all(axis=1).argmin()), "it encodes to NaN or a huge number; check its values")
     return queries
 
 

@@ -30,16 +30,15 @@ class LabelNames(Sequence[str]):
     def __init__(self, path: Path, offsets: np.ndarray) -> None:
         with path.open("rb") as file:
             self._text = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._offsets = offsets
+        self._starts, self._stops = offsets[:-1], offsets[1:]
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self._starts)
 
     def __getitem__(self, index: Any) -> Any:
-        label = range(len(self._offsets) - 1)[index]
-        if isinstance(label, range):
-            return list(map(self.__getitem__, label))
-        return orjson.loads(self._text[self._offsets[label] : self._offsets[label + 1]])
+        if isinstance(index, slice):
+            return [self[label] for label in range(len(self))[index]]
+        return orjson.loads(self._text[self._starts[index] : self._stops[index]])
 
     def __iter__(self) -> Iterator[str]:
         return map(self.__getitem__, range(len(self)))

@@ -2,7 +2,6 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -274,17 +273,21 @@ class Predictor:
         return self._labels.id_of(name)
 
 
-def _search_passes(query: Query, num_rows: int) -> Iterator[tuple[int, list[int]]]:
+def _search_passes(query: Query, num_rows: int) -> list[tuple[int, list[int]]]:
     """Groups of rows to search together, each with the number of labels to find.
 
     The index works harder for a wider search. Rows are therefore grouped by their own width, so that an answer never
     depends on what other rows exclude.
     """
+    if num_rows == 1 and query.excluded is None and query.allowed is None:
+        return [(query.k, [0])]  # The usual request to a server, whose latency counts.
     rows_by_width = defaultdict(list)
     for row in range(num_rows):
         excluded = query.excluded_in(row)
         width = query.k if excluded is None else query.k + len(excluded)
         rows_by_width[width if query.allowed is None else 1].append(row)  # Allowed labels are scored with no search.
-    for width, rows in rows_by_width.items():
-        for start in range(0, len(rows), ROWS_PER_PASS):
-            yield width, rows[start : start + ROWS_PER_PASS]
+    return [
+        (width, rows[start : start + ROWS_PER_PASS])
+        for width, rows in rows_by_width.items()
+        for start in range(0, len(rows), ROWS_PER_PASS)
+    ]
