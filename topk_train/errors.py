@@ -14,7 +14,7 @@ class RowError(UserError):
 
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(row, cause)
-        self.row, self.cause = int(row), cause
+        self.row, self.cause = row, cause
 
     def __str__(self) -> str:
         return f"row {self.row}: {self.cause}"

@@ -47,6 +47,7 @@ def test_options_may_be_dotted_nested_or_numpys_and_groups_come_first():
     [
         ({"k": True}, "k must be a whole number of at least 1; got True"),
         ({"k": "auto"}, "k must be a whole number"),
+        ({"k": 30_000}, "k must be less than the number of labels"),
         ({"k.size": 3}, "no option k.size"),
         ({"optim.warmup": 1}, "optim.warmup must be a number of at least 0 and below 1"),
         ({"optim.tables.lr": float("nan")}, "optim.tables.lr must be a number above 0"),
@@ -71,6 +72,11 @@ def test_options_may_be_dotted_nested_or_numpys_and_groups_come_first():
 def test_a_bad_setting_is_named(options, message):
     with pytest.raises(UserError, match=message):
         chosen(options)
+
+
+def test_the_loss_follows_a_changed_k_unless_it_has_its_own():
+    assert resolve(chosen({"k": 3}).with_options({"k": 7}), TEXT).loss.k == 7
+    assert resolve(chosen({"k": 3, "loss.k": 2}).with_options({"k": 7}), TEXT).loss.k == 2
 
 
 def test_a_sweeps_none_is_null():

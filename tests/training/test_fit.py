@@ -106,6 +106,17 @@ def test_a_mistake_is_refused_before_any_data_is_read(options, message):
         fit(TrainConfig.from_options({"data": "files", "data.train": "no such file", **options}))
 
 
+def test_options_for_making_a_dataset_are_refused_beside_one_that_is_made():
+    with pytest.raises(UserError, match="data.min_count has no effect"):
+        fit(config(data__min_count=2), DATA)
+
+
+def test_a_caller_may_have_turned_gradients_off():
+    with torch.inference_mode():
+        inside = fit(config(), DATA, build_model=False)
+    assert inside.metrics["val/regret"] == fit(config(), DATA, build_model=False).metrics["val/regret"]
+
+
 def test_a_monitor_that_this_data_lacks_is_refused_before_the_first_step():
     with pytest.raises(UserError, match="val/regret is not measured"):
         fit(config(checkpoint__monitor="val/regret"), from_arrays(TEXTS, LABELS), callbacks=[NoSteps()])

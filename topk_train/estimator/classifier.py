@@ -19,7 +19,7 @@ from topk_train.errors import UserError
 from topk_train.estimator import small_data
 from topk_train.estimator.targets import TargetFormat, read_targets, stack_indicator_rows
 from topk_train.inference.predictor import Prediction
-from topk_train.training.config import TrainConfig
+from topk_train.training.config import DataConfig, TrainConfig
 from topk_train.training.continuation import data_start
 
 OPTION_PREFIX = "options__"
@@ -103,13 +103,16 @@ class TopKClassifier(ClassifierMixin, BaseEstimator):
         if labels.form == "matrix" and isinstance(validation, tuple | list) and len(validation) == 2:
             validation = validation[0], stack_indicator_rows(validation[1])
         dataset = self._dataset(X, y, labels, validation, config)
-        trained = fit(small_data.adapted_config(config, dataset), dataset, encoder=self.encoder)
+        # The data's options have done their work, and `fit` refuses settings that would have no effect.
+        for_training = config.model_copy(update={"data": DataConfig.from_tree({"batch_size": config.data.batch_size})})
+        trained = fit(small_data.adapted_config(for_training, dataset), dataset, encoder=self.encoder)
 
         predictor = trained.predictor
         self._targets = TargetFormat(y, labels, predictor.names_of(np.arange(predictor.num_labels)))
         self._most_labels_per_row = config.k
         self.classes_, self.k_ = self._targets.classes, trained.config.k
-        self.metrics_, self.history_, self.config_ = trained.metrics, trained.history, trained.config
+        self.metrics_, self.history_ = trained.metrics, trained.history
+        self.config_ = trained.config.with_options({f"data.{key}": value for key, value in config.data.options.items()})
         self.predictor_ = predictor
         return self
 

@@ -35,7 +35,8 @@ class Lk(Surrogate):
         self.k = checked_k(k)
         self.name = "lk" if rank_weights is None else "lk_ranked"
         self.rank_weights = None if rank_weights is None else _normalised(rank_weights, self.k)
-        weight_of_rank = dict(enumerate(self.rank_weights, 1)) if self.rank_weights else {self.k: 1.0}
+        # Ranks of weight 0 are left out, which keeps the work below linear in k.
+        weight_of_rank = {j: weight for j, weight in enumerate(self.rank_weights or (), 1) if weight} or {self.k: 1.0}
         self.radius = sum(j * weight for j, weight in weight_of_rank.items())
         small_sizes = range(1, self.k + 1 if self.rank_weights else 2)
         # These are the terms Σ_j w_j (1 - j/m)₊ of the set sizes m that are tried one by one.

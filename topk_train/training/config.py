@@ -235,6 +235,8 @@ class TrainConfig(Section):
         if "experiment" in options:
             raise UserError("experiment= is for the command line; pass the settings of its file in conf/experiment")
         tree = self.to_tree()
+        if "k" in options and tree["loss"].get("k") == self.k:
+            tree["loss"]["k"] = AUTO  # The loss followed the old k, so it follows the new one.
         for key, value in sorted(flatten(options), key=lambda item: item[0] not in GROUPS):
             *sections, name = key.split(".")
             node = tree

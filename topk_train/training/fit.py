@@ -160,6 +160,9 @@ def _as_dataset(given: object, config: TrainConfig, start: SavedModel | None) ->
         dataset = from_torch(given, **config.data.options)
     elif not isinstance(given, Dataset):
         raise UserError(f"dataset must come from from_arrays, or be a torch Dataset; got {type(given).__name__}")
+    elif config.data.options and config.data.import_path is None:
+        key = next(iter(config.data.options))
+        raise UserError(f"data.{key} has no effect on a dataset that is made already; pass {key}= to from_arrays")
     else:
         dataset = given
     if start is not None:

@@ -38,6 +38,7 @@ def training_process(threads: int, rank: int, device: torch.device) -> Iterator[
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with (
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        torch.inference_mode(False),  # This also turns gradients on.
         restored_threads(),
         log_level(logging.ERROR if rank > 0 else logging.NOTSET, "topk_train"),
     ):

@@ -71,7 +71,7 @@ class SparseFeaturizer(Featurizer):
             rows = replace(rows, ids=rows.ids - index_base)
         if len(rows.ids) and rows.ids.min() < 0:
             row = np.searchsorted(rows.offsets, rows.ids.argmin(), side="right") - 1
-            raise RowError(row, "feature id 0, but the model's ids start at 1; for this file set index_base=0")
+            raise RowError(int(row), "feature id 0, but the model's ids start at 1; for this file set index_base=0")
         rows = merge_repeats(rows)
         return keep_entries(rows, (rows.ids < self.num_features) & (rows.values != 0))
 
