@@ -87,4 +87,5 @@ def _normalised(rank_weights: Sequence[float], k: int) -> list[float]:
     weights = [float(weight) for weight in rank_weights]
     if len(weights) != k or not all(0 <= weight < math.inf for weight in weights) or sum(weights) == 0:
         raise UserError(f"rank_weights must be k={k} finite weights, none negative and not all 0; got {weights}")
-    return [weight / sum(weights) for weight in weights]
+    total = sum(weights)
+    return [weight / total for weight in weights]
