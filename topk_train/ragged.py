@@ -46,7 +46,7 @@ class Ragged:
     @property
     def lengths(self) -> np.ndarray:
         """The number of ids in each row."""
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     def row(self, index: int) -> np.ndarray:
         """Return the ids of one row."""

@@ -41,6 +41,10 @@ time_column: null  # the latest rows validate
 word_pairs: false
 min_count: 1
 max_features: 1000000
+word_pieces: auto  # character n-grams; auto: when many words are rare
+fold_marks: auto  # café is cafe; auto: true
+mend_typos: auto  # an unknown word is read as a known one that is one edit away; auto: true
+start_weight: auto  # how many more times a text's first word counts; auto: 3
 # Sparse features.
 idf: auto  # auto: when the values are counts
 normalize: true

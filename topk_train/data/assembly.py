@@ -32,6 +32,9 @@ from topk_train.ragged import Ragged
 
 logger = logging.getLogger(__name__)
 
+# A text tends to name its subject first, in a title or a lead. At 3, the first word counts four times.
+USUAL_START_WEIGHT, MAX_START_WEIGHT = 3.0, 1000
+
 
 @dataclass(frozen=True)
 class ModelStart:
@@ -58,6 +61,10 @@ class FeatureOptions:
     max_features: int = 1_000_000
     idf: bool | str = "auto"
     normalize: bool = True
+    word_pieces: bool | str = "auto"
+    fold_marks: bool | str = "auto"
+    mend_typos: bool | str = "auto"
+    start_weight: float | str = "auto"
 
     def __post_init__(self) -> None:
         for name in ("min_count", "max_features"):
@@ -66,12 +73,24 @@ class FeatureOptions:
         for name in ("word_pairs", "normalize"):
             if not isinstance(value := getattr(self, name), bool):
                 raise UserError(f"{name} must be true or false; got {value!r}")
-        if self.idf not in (True, False, "auto"):
-            raise UserError(f"idf must be auto, true or false; got {self.idf!r}")
+        for name in ("idf", "word_pieces", "fold_marks", "mend_typos"):
+            if (value := getattr(self, name)) not in (True, False, "auto"):
+                raise UserError(f"{name} must be auto, true or false; got {value!r}")
+        weight = self.start_weight
+        if weight != "auto" and not (type(weight) in (int, float) and 0 <= float(weight) <= MAX_START_WEIGHT):
+            raise UserError(f"start_weight must be auto or a number from 0 to {MAX_START_WEIGHT}; got {weight!r}")
 
     def for_text(self) -> dict[str, Any]:
         """The options of `TextFeaturizer.extend`."""
-        return {"word_pairs": self.word_pairs, "min_count": self.min_count, "max_features": self.max_features}
+        return {
+            "word_pairs": self.word_pairs,
+            "min_count": self.min_count,
+            "max_features": self.max_features,
+            "word_pieces": "auto" if self.word_pieces == "auto" else bool(self.word_pieces),
+            "fold_marks": bool(self.fold_marks),  # "auto" is true.
+            "mend_typos": bool(self.mend_typos),
+            "start_weight": USUAL_START_WEIGHT if self.start_weight == "auto" else self.start_weight,
+        }
 
 
 @dataclass(frozen=True)

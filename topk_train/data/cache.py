@@ -24,7 +24,7 @@ from topk_train.ragged import Ragged
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # Raise it when the layout changes, or when the same files would give another dataset.
+VERSION = 2  # Raise it when the layout changes, or when the same files would give another dataset.
 _SPLITS = ("train", "val", "test")
 _SCALARS = ("kind", "num_labels", "num_features", "fingerprint")
 

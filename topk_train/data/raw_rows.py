@@ -40,6 +40,14 @@ def _feature_value(value: Any) -> float:
     return number
 
 
+def _is_plain(row: Mapping[Any, Any], index_base: int) -> bool:
+    """Whether all of the row's entries are sound as they stand. This is far quicker than checking each by itself."""
+    if set(map(type, row)) != {int} or not set(map(type, row.values())) <= {int, float}:
+        return False
+    ids_fit = min(row) >= index_base and max(row) < MAX_FEATURES
+    return ids_fit and all(abs(value) <= LARGEST_VALUE for value in row.values())
+
+
 def sparse_row(row: object, index_base: int) -> SparseRow:
     """The ids and values of `{id: value}` or of "id:value id:value"."""
     if isinstance(row, str):
@@ -48,6 +56,8 @@ def sparse_row(row: object, index_base: int) -> SparseRow:
             if len(pair) != 2:
                 raise ValueError(f"expected id:value, such as 3:0.25, but got {':'.join(pair)!r:.40}")
     elif isinstance(row, Mapping):
+        if _is_plain(row, index_base):
+            return list(row), list(row.values())
         pairs = list(map(list, row.items()))
     else:
         raise ValueError(f'expected sparse features as {{id: value}} or "id:value id:value", but got {row!r:.40}')

@@ -16,7 +16,7 @@ def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
 
 def row_of_each(rows: Ragged) -> np.ndarray:
     """The row that each entry belongs to."""
-    return np.repeat(np.arange(len(rows)), rows.lengths)
+    return np.arange(len(rows)).repeat(rows.lengths)
 
 
 def join_rows(parts: Sequence[Ragged]) -> Ragged:

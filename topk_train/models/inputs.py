@@ -30,7 +30,9 @@ def to_inputs(features: Features, device: torch.device | str = "cpu") -> Inputs:
 
     def tensor(array: np.ndarray, dtype: type | None = None) -> Tensor:
         # Memory-mapped arrays are read-only, which torch does not support.
-        return torch.from_numpy(np.require(array, dtype, ["C", "W", "E"])).to(device)
+        return torch.from_numpy(np.array(array, dtype, order="C", copy=None if array.flags.writeable else True)).to(
+            device
+        )
 
     dense = None if features.dense is None else tensor(features.dense)
     bags = features.bags

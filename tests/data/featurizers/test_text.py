@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.data.written import lists, matrix
-from topk_train.data.featurizers import text, words
+from topk_train.data.featurizers import corpus, words
 from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.featurizers.text import TextFeaturizer
 from topk_train.data.featurizers.words import split_words
@@ -55,8 +55,8 @@ def test_weights_are_those_of_scikit_learn(word_pairs):
 def test_arrow_splits_as_python_does(monkeypatch):
     texts = Texts.of(random_texts(3))
     plain, (expected,) = TextFeaturizer.empty().extend([texts], word_pairs=True)
-    monkeypatch.setattr(text, "_ARROW_BYTES", 0)
-    monkeypatch.setattr(text, "_BATCH", 7)
+    monkeypatch.setattr(corpus, "_ARROW_BYTES", 0)
+    monkeypatch.setattr(corpus, "_BATCH", 7)
     quick, (fitted,) = TextFeaturizer.empty().extend([texts], word_pairs=True)
     assert quick.vocabulary == plain.vocabulary
     for features in (fitted, quick.transform(texts)):

@@ -20,46 +20,69 @@ _UNSPACED = (
 )
 COLOUR_CODES = re.compile(r"\x1b\[[\d;]*m")  # What a terminal's output keeps when it is saved.
 _KEPT_SIGNS = "+#"  # They tell C from C++ and C#.
+_JOIN = "\0"  # Stands before a mark that belongs to the character before it.
+
+
+def is_unspaced(word: str) -> bool:
+    """Whether `word` is of a script that is written without spaces."""
+    return word >= "\u0e00" and any(low <= ord(word[0]) <= high for low, high in _UNSPACED)
 
 
 class _Replacements(dict[int, str]):
     """What each character becomes before the text is split at spaces; filled as characters are met."""
+
+    def __init__(self, attach_marks: bool) -> None:
+        self.attach_marks = attach_marks
 
     def __missing__(self, code: int) -> str:
         character = chr(code)
         category = unicodedata.category(character)
         if character in "\u00ad\u200c\u200d\u2060\ufeff\ufe0f":  # Invisible, and no end of a word.
             replacement = ""
+        elif category[0] == "M" and self.attach_marks and is_unspaced(character):
+            replacement = f"{_JOIN}{character} "
         elif category[0] in "LMN":  # Unlike the regex class \w, this keeps the vowel signs of Indic scripts.
-            replacement = f" {character} " if any(low <= code <= high for low, high in _UNSPACED) else character
+            replacement = f" {character} " if is_unspaced(character) else character
         else:
             replacement = f" {character} " if category == "So" or character in _KEPT_SIGNS else " "
         self[code] = replacement
         return replacement
 
 
-_REPLACEMENTS = _Replacements()
+_REPLACEMENTS = {attach_marks: _Replacements(attach_marks) for attach_marks in (False, True)}
 _ASCII = bytes(ord(c.lower()) if c.isalnum() or c in _KEPT_SIGNS else 32 for c in map(chr, range(128))).ljust(256)
 _NEEDS_PYTHON = np.array([code >= 128 or chr(code) in _KEPT_SIGNS + "\x1b" for code in range(256)])
 
 
-def space_out(text: str) -> str:
+def space_out(text: str, attach_marks: bool = False) -> str:
     """`text` case-folded, with nothing but spaces between its words."""
-    return unicodedata.normalize("NFKC", COLOUR_CODES.sub("", text)).casefold().translate(_REPLACEMENTS)
+    spaced = _normalize(text).casefold().translate(_REPLACEMENTS[attach_marks])
+    return spaced.replace(f" {_JOIN}", "").replace(_JOIN, "")
 
 
-def split_words(text: str) -> list[str]:
+def _normalize(text: str) -> str:
+    return unicodedata.normalize("NFKC", COLOUR_CODES.sub("", text))
+
+
+def split_strings(text: str) -> list[str]:
+    """What stands between white space, with its punctuation and case."""
+    return _normalize(text).encode(errors="replace").decode().split()
+
+
+def split_words(text: str, attach_marks: bool = False) -> list[str]:
     """Runs of letters and digits, case-folded; an emoji or a Han character is a word by itself.
+
+    So is a character of Thai or Khmer. With `attach_marks`, its vowel signs and tone marks stay with it.
 
     >>> split_words("Crème brûlée, C++ & 绿茶!")
     ['crème', 'brûlée', 'c', '+', '+', '绿', '茶']
     """
     if not text.isascii() or "\x1b" in text:
-        return space_out(text).split()
+        return space_out(text, attach_marks).split()
     return text.encode().translate(_ASCII).decode().replace("+", " + ").replace("#", " # ").split()
 
 
-def split_many(texts: Texts, start: int, stop: int) -> tuple[Ragged, list[str]]:
+def split_many(texts: Texts, start: int, stop: int, attach_marks: bool = False) -> tuple[Ragged, list[str]]:
     """`split_words` of a range of texts, as places in a list of their distinct words, in order of first use.
 
     Arrow does the splitting and hashing, so that Python never sees a word twice.
@@ -73,7 +96,7 @@ def split_many(texts: Texts, start: int, stop: int) -> tuple[Ragged, list[str]]:
     spaced = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
     is_unusual = np.zeros(len(spaced), bool)
     is_unusual[np.searchsorted(offsets, np.flatnonzero(_NEEDS_PYTHON[data]), side="right") - 1] = True
-    unusual = [space_out(texts[start + row]) for row in np.flatnonzero(is_unusual).tolist()]
+    unusual = [space_out(texts[start + row], attach_marks) for row in np.flatnonzero(is_unusual).tolist()]
     spaced = pc.replace_with_mask(spaced, pa.array(is_unusual), pa.array(unusual, pa.large_string()))
 
     rows = pc.ascii_split_whitespace(spaced)
