@@ -3,3 +3,4 @@ kind: auto
 dim: auto
 dropout: auto
 feature_dropout: auto
+bias: auto

@@ -37,15 +37,13 @@ def save(folder, encoder, featurizer, vectors, *, k=3, index=None, **overrides):
     return folder
 
 
-def save_kitchen_model(folder, file="kitchen.jsonl", dim=64, index_kind="exact", spare_labels=0, **reading):
-    """`spare_labels` adds labels with small random vectors, so that there are enough to build an index on."""
+def save_kitchen_model(folder, file="kitchen.jsonl", dim=64, index_kind="exact", **reading):
     torch.manual_seed(0)
     dataset = load_files(SAMPLES / file, SAMPLES / file, cache=False, **reading)
     encoder = BagEncoder.for_dataset(dataset, dim=dim)[0].eval()
     hidden, labels = encoder(to_inputs(dataset.train.features)), dataset.train.labels
     rows = torch.from_numpy(np.repeat(np.arange(len(labels)), labels.lengths))
     vectors = torch.zeros(dataset.num_labels, dim).index_add(0, torch.tensor(labels.ids).long(), hidden[rows])
-    vectors = torch.cat([vectors, 0.1 * torch.randn(spare_labels, dim)])
     index = build_index(vectors.numpy(), hidden.numpy(), 3, kind=index_kind)
     scores, ids = index.search(hidden, 3)
     return save(
@@ -54,8 +52,8 @@ def save_kitchen_model(folder, file="kitchen.jsonl", dim=64, index_kind="exact",
         dataset.featurizer,
         vectors,
         index=index,
-        label_names=dataset.label_names and [*dataset.label_names, *(f"spare {n}" for n in range(spare_labels))],
-        label_counts=np.pad(dataset.label_counts, (0, spare_labels)),
+        label_names=dataset.label_names,
+        label_counts=dataset.label_counts,
         train_rows=len(labels),
         calibration=fit_calibration(scores, find_hits(ids, labels)),
     )

@@ -5,12 +5,14 @@ version goes up, and never replace the sample of a version that has been release
 """
 
 import json
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.inference.sample_models import SAMPLES, save_kitchen_model
-from topk_train import Predictor
+from tests.inference.sample_models import SAMPLES
+from topk_train import Predictor, TrainConfig, fit
+from topk_train.data.files import load_files
 from topk_train.inference.manifest import FORMAT_VERSION
 
 RELEASED = Path(__file__).with_name("released")
@@ -18,8 +20,18 @@ RELEASED = Path(__file__).with_name("released")
 
 def write_sample():
     folder = RELEASED / f"v{FORMAT_VERSION}"
-    save_kitchen_model(folder / "model", dim=16, index_kind="ivfpq", spare_labels=250, word_pairs=True)
-    texts = (SAMPLES / "queries.txt").read_text().splitlines()
+    names = {f"spare {number}": f"{('tea', 'oven', 'knife')[number % 3]} {number}" for number in range(250)}
+    with tempfile.NamedTemporaryFile("w", suffix=".tsv") as label_texts:
+        print(
+            *(f"{name}\t{text}" for name, text in {"tea": "tea", **names}.items()),
+            sep="\n",
+            file=label_texts,
+            flush=True,
+        )
+        data = load_files(SAMPLES / "kitchen.jsonl", label_texts=label_texts.name, word_pairs=True, cache=False)
+    options = {"k": 3, "model.dim": 8, "callbacks.retrieval.kind": "ivfpq"}
+    fit(TrainConfig.from_options(options), data).save(folder / "model")
+    texts = [*(SAMPLES / "queries.txt").read_text().splitlines(), "qqqq", "Ôven temperatre"]
     predictions = Predictor.load(folder / "model").predict(texts, probabilities=True)
     answers = {text: prediction.to_json() for text, prediction in zip(texts, predictions, strict=True)}
     (folder / "answers.json").write_text(json.dumps(answers, indent=1) + "\n")
@@ -31,7 +43,7 @@ def test_a_released_model_gives_its_old_answers(version):
     answers = json.loads((RELEASED / f"v{version}" / "answers.json").read_text())
     assert "FAISS" in predictor.model.index.description
     for found, expected in zip(predictor.predict(list(answers), probabilities=True), answers.values(), strict=True):
-        assert found.labels == expected["labels"]
+        assert found.labels == expected["labels"] and found.blind == expected.get("blind", False)
         assert found.scores == pytest.approx(expected["scores"], abs=1e-5)
         assert found.probabilities == pytest.approx(expected["probabilities"], abs=1e-5)
 

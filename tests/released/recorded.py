@@ -13,6 +13,9 @@ SHORT = "device=cpu trainer.precision=64 trainer.max_epochs=3 trainer.log_every_
 DENSE = f"{SHORT} data.num_labels=40 data.train_rows=90 data.val_rows=9 data.test_rows=9 data.dim=6 model=mlp"
 DENSE += " model.width=8 model.dropout=0.1"
 TEXT = f"{SHORT} data=files data.train='{CONF.parent}/data/samples/kitchen.jsonl' data.cache=false model.dim=8"
+# Later releases read text in a richer way by default, and give a bag a bias.
+TEXT += " ++data.word_pieces=false ++data.fold_marks=false ++data.mend_typos=false ++data.start_weight=0"
+TEXT += " ++model.bias=false"
 # The ranks of each run, and its overrides.
 RUNS = {
     "dense head": (1, f"{DENSE} head=dense loss=cross_entropy"),

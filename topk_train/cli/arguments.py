@@ -29,6 +29,8 @@ def quote(text: str) -> str:
 
 
 def _quote_override(override: str, multirun: bool) -> str:
+    if override.startswith("+model.bias="):  # model=auto has this key now, and Hydra would refuse to add it again.
+        return f"+{override}"
     key, _, value = override.partition("=")
     name = key.lstrip("+~").rpartition(".")[2]
     if not value or key.startswith("hydra") or not (name in TEXT_KEYS or name.endswith(TEXT_KEY_ENDINGS)):

@@ -48,7 +48,9 @@ def run(config: DictConfig) -> None:
         for rows in encoded_input(config, predictor, need_labels=False):
             writer.write(rows.first_row, rows.ids, predictor.answer(rows.hidden, query))
             num_rows += len(rows.hidden)
-            num_blank_rows += int((~rows.hidden.any(axis=1)).sum())
+            num_blank_rows += int(predictor.blind_rows(rows.hidden).sum())
     if num_blank_rows:
-        log.warning("%s rows hold nothing that the model knows, so all of their scores are 0.", f"{num_blank_rows:,}")
+        marks_them = predictor.model.encoder.marks_blind_rows
+        outcome = "they get the commonest labels" if marks_them else "all of their scores are 0"
+        log.warning("%s rows hold nothing that the model knows, so %s.", f"{num_blank_rows:,}", outcome)
     log.info("Predicted %s rows%s.", f"{num_rows:,}", f" into {path}" if path else "")

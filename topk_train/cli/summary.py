@@ -7,14 +7,17 @@ from topk_train.training.config import TrainConfig
 
 
 def results_table(metrics: dict[str, float], k: int) -> str:
-    """The main figures, with a column for the validation rows and one for any test rows."""
+    """The main figures on the validation rows and any test rows, each beside that of naming the commonest labels."""
     stages = [stage for stage in ("val", "test") if f"{stage}/rows" in metrics]
     shown = [f"top{k}_error", "p@1", f"p@{k}", f"r@{k}", f"ndcg@{k}", f"psp@{k}", "regret", "faiss_recall", "rows"]
-    lines = [f"{'':14}" + "".join(f"{stage:>10}" for stage in stages)]
+    prefixes = [prefix for stage in stages for prefix in (f"{stage}/", f"{stage}/baseline_")]
+    lines = [f"{'':14}" + "".join(f"{stage:>10}{'baseline':>10}" for stage in stages)]
     for name in dict.fromkeys(shown):
         if f"val/{name}" in metrics:
-            form = ">10,.0f" if name == "rows" else ">10.4f"
-            lines.append(f"{name:14}" + "".join(format(metrics[f"{stage}/{name}"], form) for stage in stages))
+            form = ",.0f" if name == "rows" else ".4f"
+            cells = [format(metrics[prefix + name], form) if prefix + name in metrics else "" for prefix in prefixes]
+            lines.append((f"{name:14}" + "".join(cell.rjust(10) for cell in cells)).rstrip())
+    lines.append("The baseline always names the commonest labels.")
     return "\n".join(lines)
 
 

@@ -8,6 +8,7 @@ from topk_train.inference.index import search_recall
 from topk_train.inference.input_files import EncodedRows
 from topk_train.inference.predictor import Predictor
 from topk_train.metrics import LabelMetrics, RankingMetrics, drop_pairs, propensity_weights
+from topk_train.metrics.baseline import BaselineMetrics
 from topk_train.ragged import Ragged
 
 
@@ -38,6 +39,7 @@ class Evaluation:
         self.filtered = filtered or {}
         self.ranking = RankingMetrics([k, *ks], propensity_weights(model.label_counts, model.train_rows, *propensity))
         self.by_label = LabelMetrics(k, model.label_counts)
+        self.baseline = BaselineMetrics(k, model.label_counts)
         self._recall_sum = 0.0
 
     def update(self, rows: EncodedRows) -> None:
@@ -56,6 +58,7 @@ class Evaluation:
         top_ids, targets = drop_pairs(top_ids, ignored), self._ids(rows.labels)
         self.ranking.update(top_ids, targets)
         self.by_label.update(top_ids, targets)
+        self.baseline.update(targets)
 
     def results(self) -> dict[str, Any]:
         """Every metric so far, under the `test/` keys of a run's `metrics.json`."""
@@ -65,7 +68,7 @@ class Evaluation:
                 f"the filter file names row {max(self.filtered)}, but the input has {results['rows']} rows, counted "
                 "from 0; check that it belongs to this input"
             )
-        results |= self.by_label.compute()
+        results |= self.by_label.compute() | self.baseline.compute()
         results["faiss_recall"] = self._recall_sum / results["rows"]
         results["propensity_a"], results["propensity_b"] = self.propensity
         for bucket in self.by_label.buckets():
@@ -83,7 +86,7 @@ class Evaluation:
 
     def summary(self) -> str:
         """The results as tables to read, in percent."""
-        ranking, k = self.ranking.compute(), self.k
+        ranking, baseline, k = self.ranking.compute(), self.baseline.compute(), self.k
         lines = [f"{'k':>5}{'error':>9}{'P':>9}{'R':>9}{'nDCG':>9}{'PSP':>9}"]
         for cut in self.ranking.ks:
             keys = [f"top{cut}_error", f"p@{cut}", f"r@{cut}", f"ndcg@{cut}", f"psp@{cut}"]
@@ -96,6 +99,8 @@ class Evaluation:
             ", ".join(f"{key} {value:.2%}" for key, value in self.by_label.compute().items()),
             f"{ranking['rows']:,} rows, {ranking['unlabelled_rows']:,} of them without labels. "
             "PSP uses a={}, b={}.".format(*self.propensity),
+            f"Always naming the commonest labels gives P@1 {baseline['baseline_p@1']:.2%} "
+            f"and R@{k} {baseline[f'baseline_r@{k}']:.2%}.",
             f"Search was {'exact' if self.exact else 'by the index'}. "
             f"The index's recall@{k} on these rows: {self._recall_sum / ranking['rows']:.2%}.",
         ]

@@ -21,6 +21,8 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 CODES_FILE, PROJECTION_FILE = "index.faiss", "index.safetensors"
+FLAT_CODES_FILE = "unseen_labels.safetensors"
+MOST_UNCODED_LABELS, FLAT_TRAINING_LABELS = 64, 1024
 ADD_CHUNK_FLOATS = 2**22
 MAX_LISTS = 2048
 TRAINING_LABELS_PER_LIST = 40
@@ -185,3 +187,56 @@ class CodeIndex:
     def load(cls, folder: Path) -> Self:
         """Read what `save` wrote."""
         return cls(faiss.read_index(str(folder / CODES_FILE)), load_file(folder / PROJECTION_FILE)["projection"])
+
+
+@dataclass
+class FlatCodes:
+    """The codes of some labels, all of which every query scans.
+
+    A label that has only a name points along that name and nowhere near other labels. No inverted list has a centre
+    like it, so probing would pass it over.
+
+    Attributes:
+        codes: A `faiss.IndexPQFastScan`, or None if the labels are so few that all are proposed.
+        ids: The labels, shape (labels,).
+    """
+
+    codes: Any
+    ids: np.ndarray
+
+    @classmethod
+    def build(cls, vectors: np.ndarray, ids: np.ndarray) -> Self:
+        """Encode the rows `ids` of `vectors`, which has shape (labels, dim)."""
+        if len(ids) <= MOST_UNCODED_LABELS:
+            return cls(None, ids)
+        width = vectors.shape[1] + vectors.shape[1] % 2
+        codes = faiss.IndexPQFastScan(width, width // 2, CODE_BITS, faiss.METRIC_INNER_PRODUCT)
+        codes.pq.cp.niter, codes.pq.cp.min_points_per_centroid = 8, 1
+        codes.train(_padded(vectors[ids[:: math.ceil(len(ids) / FLAT_TRAINING_LABELS)]], width))
+        for part in np.array_split(ids, math.ceil(len(ids) * width / ADD_CHUNK_FLOATS)):
+            codes.add(_padded(vectors[part], width))
+        return cls(codes, ids)
+
+    def propose(self, query: np.ndarray, count: int) -> np.ndarray:
+        """The ids of the `count` most promising labels for one query, or of all."""
+        if self.codes is None or count >= len(self.ids):
+            return self.ids
+        places = self.codes.search(_padded(query[None], self.codes.d), count)[1][0]
+        return self.ids[places[places >= 0]]
+
+    def save(self, folder: Path) -> None:
+        """Write the ids and any codes into `folder`."""
+        arrays = {"ids": self.ids}
+        if self.codes is not None:
+            arrays["codes"] = faiss.serialize_index(self.codes)
+        save_file(arrays, folder / FLAT_CODES_FILE)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Read what `save` wrote."""
+        arrays = load_file(folder / FLAT_CODES_FILE)
+        return cls(faiss.deserialize_index(arrays["codes"]) if "codes" in arrays else None, arrays["ids"])
+
+
+def _padded(vectors: np.ndarray, width: int) -> np.ndarray:
+    return vectors if vectors.shape[1] == width else np.pad(vectors, ((0, 0), (0, width - vectors.shape[1])))

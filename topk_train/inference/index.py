@@ -16,7 +16,7 @@ from topk_train.errors import RowError, UserError
 from topk_train.inference.index_tuning import tune
 
 if TYPE_CHECKING:
-    from topk_train.inference.faiss_index import CodeIndex
+    from topk_train.inference.faiss_index import CodeIndex, FlatCodes
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ LARGE_TABLE_FLOATS = 2**26  # Above this, half as many queries: finding their ex
 LARGEST_QUERY_VALUE = 1e15  # Far beyond real use, and far short of overflowing a score.
 MAX_GATHERED_LABELS = 8192
 MAX_UNSTREAMED_SCORES = 2**21
+UNSEEN_CANDIDATES_PER_PLACE = 4
 ROUNDING_MARGIN = 8  # A matrix product's rounding depends on the batch, so a few more labels are scored again.
 
 
@@ -72,6 +73,7 @@ class LabelIndex:
         recall: The share of the exact top k that the search found on validation rows.
         latency_ms: The median time of one query, when the index was built.
         device: Where exact search runs.
+        unseen_codes: Beside `codes`, these propose the labels that have a text and no training row.
 
     Example:
         >>> LabelIndex(np.eye(3, dtype=np.float32), k=2).search([[1, 3, 2]], 2)
@@ -86,6 +88,7 @@ class LabelIndex:
     recall: float = 1.0
     latency_ms: float = 0.0
     device: torch.device | str = "cpu"
+    unseen_codes: "FlatCodes | None" = None
 
     @cached_property
     def _table(self) -> torch.Tensor:
@@ -136,9 +139,15 @@ class LabelIndex:
         exact_rows = []
         for row, query in enumerate(queries):
             if codes is not None:
-                # A zero query ties all labels, and the codes would pick among them at random.
-                is_zero = not np.count_nonzero(query)
-                proposed = np.arange(width) if is_zero else codes.propose(query, num_candidates, probes)
+                if np.count_nonzero(query) <= 1:
+                    # A blind row scores by one column, or ties all labels. The codes know neither case.
+                    column = np.abs(query).argmax()
+                    proposed = _best_ids(self.vectors[:, column] * query[column], width)
+                else:
+                    proposed = codes.propose(query, num_candidates, probes)
+                    if self.unseen_codes is not None:
+                        unseen = self.unseen_codes.propose(query, UNSEEN_CANDIDATES_PER_PLACE * max(k, self.k))
+                        proposed = np.union1d(proposed, unseen)
                 if len(proposed) >= width:
                     scores[row], ids[row] = self.rank(query, proposed, width)
                     continue
@@ -185,7 +194,11 @@ class LabelIndex:
         if self.codes is not None:
             self.codes.save(folder)
         kind = "exact" if self.codes is None else "ivfpq"
-        return {"kind": kind, "k": self.k, "probes": self.probes, "candidates": self.candidates, "recall": self.recall}
+        tuning = {"k": self.k, "probes": self.probes, "candidates": self.candidates, "recall": self.recall}
+        if self.unseen_codes is None:
+            return {"kind": kind, **tuning}
+        self.unseen_codes.save(folder)
+        return {"kind": kind, **tuning, "has_unseen_codes": True}
 
     @classmethod
     def load(
@@ -194,13 +207,13 @@ class LabelIndex:
         """The index that `save` wrote into `folder`, over these `vectors`."""
         if options["kind"] == "exact":
             return cls(vectors, options["k"], device=device)
-        from topk_train.inference.faiss_index import CodeIndex
+        from topk_train.inference.faiss_index import CodeIndex, FlatCodes
 
         codes = CodeIndex.load(folder)
         codes.set_probes(options["probes"])
-        return cls(
-            vectors, options["k"], codes, options["probes"], options["candidates"], options["recall"], device=device
-        )
+        unseen_codes = FlatCodes.load(folder) if options.get("has_unseen_codes") else None
+        tuning = options["probes"], options["candidates"], options["recall"]
+        return cls(vectors, options["k"], codes, *tuning, device=device, unseen_codes=unseen_codes)
 
 
 def _median_latency_ms(index: LabelIndex, queries: np.ndarray) -> float:
@@ -215,10 +228,15 @@ def _median_latency_ms(index: LabelIndex, queries: np.ndarray) -> float:
 
 
 def _tuned_index(
-    vectors: np.ndarray, queries: np.ndarray, examples: np.ndarray | None, k: int, recall_target: float
+    vectors: np.ndarray,
+    queries: np.ndarray,
+    examples: np.ndarray | None,
+    unseen: np.ndarray,
+    k: int,
+    recall_target: float,
 ) -> LabelIndex:
     """An index with codes, at the least effort that reaches the target, or else at the greatest."""
-    from topk_train.inference.faiss_index import CodeIndex
+    from topk_train.inference.faiss_index import CodeIndex, FlatCodes
 
     shuffled = queries[np.random.default_rng(0).permutation(len(queries))]
     queries = shuffled[: MAX_TUNING_QUERIES // (2 if vectors.size > LARGE_TABLE_FLOATS else 1)]
@@ -226,9 +244,12 @@ def _tuned_index(
     codes = CodeIndex.build(vectors, shuffled if examples is None else examples, queries, scores[:, k - 1])
     # A label that ties with the first one left out has no claim to its place.
     wanted = np.where(scores[:, :k] > scores[:, k:], ids[:, :k], -1)
+    # The inverted lists need not find what `search_checked` finds by other means.
+    wanted[np.isin(wanted, unseen) | (np.count_nonzero(queries, axis=1) <= 1)[:, None]] = -1
     effort = tune(codes, len(vectors), queries, wanted, recall_target)
     codes.set_probes(effort.probes)
-    index = LabelIndex(vectors, k, codes, effort.probes, effort.candidates)
+    unseen_codes = FlatCodes.build(vectors, unseen) if len(unseen) else None
+    index = LabelIndex(vectors, k, codes, effort.probes, effort.candidates, unseen_codes=unseen_codes)
     index.recall = search_recall(index.search(queries, k)[0], index.scores_of(queries, ids[:, :k]))
     return index
 
@@ -241,6 +262,7 @@ def build_index(
     recall_target: float = 0.99,
     kind: str = "auto",
     examples: np.ndarray | None = None,
+    unseen: np.ndarray | None = None,
 ) -> LabelIndex:
     """Build an index over the label vectors, and tune it to reach a recall.
 
@@ -252,6 +274,7 @@ def build_index(
         kind: `exact`, `ivfpq` or `auto`, which is exact for few labels and whenever the codes miss the target.
         examples: Other outputs of the encoder, to whose directions the codes are fitted. Without them the queries
             serve, which flatters the measured recall.
+        unseen: The ids of labels that have a text and no training row. Every query scans their codes.
     """
     if kind not in KINDS:
         raise UserError(f"the index kind must be one of {', '.join(KINDS)}, got {kind!r}")
@@ -267,7 +290,8 @@ def build_index(
         else:
             log.info("Search will be exact: there are no validation rows to tune a compressed index.")
     elif kind != "exact":
-        tuned = _tuned_index(vectors, queries, examples, k, recall_target)
+        unseen_ids = np.asarray(() if unseen is None else unseen, np.int64)
+        tuned = _tuned_index(vectors, queries, examples, unseen_ids, k, recall_target)
         if tuned.recall >= recall_target or kind != "auto":
             index = tuned
         if tuned.recall < recall_target:

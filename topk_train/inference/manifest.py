@@ -9,7 +9,7 @@ from topk_train import __version__
 from topk_train.errors import UserError
 
 MANIFEST_FILE = "model.json"
-FORMAT_NAME, FORMAT_VERSION = "topk_train model", 1
+FORMAT_NAME, FORMAT_VERSION = "topk_train model", 2  # Version 2 only adds options, whose absence means version 1.
 LARGEST_FILE_ALWAYS_CHECKED = 2**29  # Reading all of a larger table would undo the point of mapping it.
 
 
@@ -69,7 +69,7 @@ def read_manifest(folder: Path, verify: bool = False) -> dict[str, Any]:
             f"the model in {folder} has format version {version}, from topk_train {manifest.get('written_by')}; "
             f"this is topk_train {__version__}, which reads up to version {FORMAT_VERSION}. Upgrade topk_train"
         )
-    if version != FORMAT_VERSION or not isinstance(files, dict):
+    if version not in range(1, FORMAT_VERSION + 1) or not isinstance(files, dict):
         raise damaged(folder, f"{MANIFEST_FILE} lacks its format version or its list of files")
     for name, expected in files.items():
         path = folder / name

@@ -145,7 +145,8 @@ class PredictionWriter:
             self._file.write(orjson.dumps(head | prediction.to_json(), default=str, option=orjson.OPT_APPEND_NEWLINE))
 
     def _cells(self, prediction: Prediction) -> list[Any]:
-        cells = [cell for place in zip(*prediction.to_json().values(), strict=True) for cell in place]
+        lists = [values for values in prediction.to_json().values() if isinstance(values, list)]
+        cells = [cell for place in zip(*lists, strict=True) for cell in place]
         return cells + [None] * (len(self._columns) - len(cells))
 
 

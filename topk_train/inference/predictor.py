@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,6 @@ from topk_train.inference.index import checked_queries
 from topk_train.inference.label_names import LabelLookup
 from topk_train.inference.query import LabelList, Query, listed_label_ids
 from topk_train.inference.saved_model import AllowedImports, OwnEncoder, SavedModel, load_model
-from topk_train.inference.single_row import single_row_inputs
 from topk_train.models.inputs import to_inputs
 
 log = logging.getLogger(__name__)
@@ -35,16 +34,21 @@ class Prediction:
         labels: The labels' names, best first.
         scores: Their scores, which are comparable within one row only.
         probabilities: For each label, the calibrated probability that it is a true one; None unless asked for.
+        blind: Whether the row had no word or feature that the model knows. The labels are then the commonest ones,
+            and their scores and probabilities are their shares of the training rows. Only a bag with a bias says so.
     """
 
     labels: list[str]
     scores: list[float]
     probabilities: list[float] | None = None
+    blind: bool = False
 
     def to_json(self) -> dict[str, Any]:
         """The fields that are set, as JSON values."""
         fields: dict[str, Any] = {"labels": self.labels, "scores": self.scores}
-        return fields if self.probabilities is None else {**fields, "probabilities": self.probabilities}
+        if self.probabilities is not None:
+            fields["probabilities"] = self.probabilities
+        return fields | {"blind": True} if self.blind else fields
 
 
 class Predictor:
@@ -157,9 +161,6 @@ class Predictor:
             A float32 array of shape (rows, dim).
         """
         model = self.model
-        is_lone_row = type(inputs) is list and len(inputs) == 1 and model.device.type == "cpu"
-        if is_lone_row and (tensors := single_row_inputs(model.featurizer, inputs[0])):
-            return checked_queries(model.encoder(tensors).numpy(force=True), model.encoder.dim)
         inputs = model_inputs(model.featurizer, inputs)
         hidden = np.empty((len(inputs), model.encoder.dim), np.float32)
         if len(inputs) == 0:
@@ -229,6 +230,7 @@ class Predictor:
         if query.variable_size:
             reference_depth = max(reference_depth, query.k + 1)
 
+        is_blind = self.blind_rows(hidden) & self.model.encoder.marks_blind_rows
         predictions: list[Any] = [None] * len(hidden)
         for width, rows in _search_passes(query, len(hidden)):
             if query.allowed is None or reference_depth:
@@ -244,11 +246,23 @@ class Predictor:
                     scores, ids = top_scores[place, kept], top_ids[place, kept]
                 else:
                     scores, ids = top_scores[place, : query.k], top_ids[place, : query.k]
-                if reference_depth:
+                if is_blind[row]:
+                    predictions[row] = self._blind_prediction(scores, ids, query)
+                elif reference_depth:
                     predictions[row] = self._confident_prediction(scores, ids, top_scores[place], query)
                 else:
                     predictions[row] = Prediction(self.names_of(ids), scores.tolist())
         return predictions
+
+    def blind_rows(self, hidden: np.ndarray) -> np.ndarray:
+        """For each row that `encode` returned, whether it had no word or feature that the model knows."""
+        return hidden[:, -1] != 0 if self.model.encoder.marks_blind_rows else ~hidden.any(axis=1)
+
+    def _blind_prediction(self, shares: np.ndarray, ids: np.ndarray, query: Query) -> Prediction:
+        """With no evidence, a label's probability is its share of the training rows, which is its score."""
+        kept = shares >= (query.threshold or 0)
+        prediction = Prediction(self.names_of(ids[kept]), shares[kept].tolist(), blind=True)
+        return replace(prediction, probabilities=shares[kept].tolist()) if query.probabilities else prediction
 
     def _confident_prediction(
         self, scores: np.ndarray, ids: np.ndarray, top_scores: np.ndarray, query: Query

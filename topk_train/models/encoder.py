@@ -36,6 +36,7 @@ class Encoder(nn.Module):
 
     kind: ClassVar[str]
     dim: int
+    marks_blind_rows = False  # Whether the last entry is 1 for a row with no known feature, and 0 for any other.
 
     def __init__(self, **options: Any) -> None:
         super().__init__()

@@ -91,6 +91,9 @@ class PredictionBody(BaseModel):
     labels: list[str] = Field(description="Best first.")
     scores: list[float] = Field(description="Comparable within one row only.")
     probabilities: list[float] | None = Field(None, description="Present when asked for, or with a threshold.")
+    blind: bool = Field(
+        False, description="Present if nothing in the input was known, so the labels are the commonest."
+    )
 
 
 class PredictResponse(BaseModel):

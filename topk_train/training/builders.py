@@ -1,6 +1,8 @@
 """Builds the parts of a run from its config: the encoder, the head, the optimiser and the callbacks."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +15,12 @@ from topk_train.losses.surrogate import Surrogate
 from topk_train.metrics import propensity_weights
 from topk_train.models.continuation import continued_encoder
 from topk_train.models.encoder import Encoder, encoder_class
+from topk_train.models.encoders.bag import BagEncoder
 from topk_train.models.encoders.external import ExternalEncoder
 from topk_train.models.heads.exact import DenseHead, Head
 from topk_train.models.heads.shortlist import ShortlistHead
 from topk_train.models.heads.start import start_from_data
+from topk_train.models.heads.unseen import renew_unseen_labels
 from topk_train.models.table import Table, random_rows
 from topk_train.parallel.ranks import ALONE, Ranks
 from topk_train.plugins import call, check_options, import_target
@@ -92,6 +96,24 @@ def start_labels(config: TrainConfig, head: Head, encoder: Encoder, dataset: Dat
         start_from_data(
             weight[known:], labels[known:], encoder, dataset, norm=norm, use_rows=use_rows, text_weight=text_weight
         )
+    if encoder.marks_blind_rows:
+        counts, rows = dataset.label_counts.copy(), len(dataset.train)
+        if start is not None:
+            counts[: len(start.label_counts)] += start.label_counts
+            rows += start.train_rows
+        # A blind row's scores are this column, which training leaves as it is.
+        weight[:, -1] = torch.from_numpy(counts[labels.start : labels.stop] / rows)
+
+
+def label_finisher(
+    config: TrainConfig, encoder: Encoder, dataset: Dataset
+) -> Callable[[torch.Tensor, range], None] | None:
+    """What renews the vectors of labels with a text and no row after training, or None if nothing is to be done."""
+    uses_texts = config.head.init != "random" and config.head.label_text_weight > 0
+    has_unseen_labels = uses_texts and not dataset.label_counts.all()
+    if has_unseen_labels and dataset.label_features is not None and isinstance(encoder, BagEncoder) and encoder.bias:
+        return partial(renew_unseen_labels, encoder=encoder, label_features=dataset.label_features)
+    return None
 
 
 def build_schedule(config: TrainConfig, rows: int) -> Schedule:

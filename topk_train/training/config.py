@@ -49,6 +49,7 @@ class ModelConfig(Component):
     dropout: AutoShare = AUTO
     feature_dropout: AutoShare = AUTO
     rectify: Annotated[Switch, OR_AUTO] = AUTO
+    bias: Annotated[Switch, OR_AUTO] = AUTO
 
     def own_keys(self) -> tuple[str, ...]:
         return ("kind",)

@@ -52,7 +52,9 @@ def check_data_continues(dataset: Dataset, start: SavedModel) -> None:
         raise UserError(f"init_from: this data has other labels than the model. {fix}")
     if not isinstance(start.featurizer, PretrainedFeaturizer):
         new, old = dataset.featurizer, start.featurizer
-        is_alike = new.kind == old.kind and getattr(new, "width", None) == getattr(old, "width", None)
+        is_alike = new.kind == old.kind and all(
+            getattr(new, name, None) == getattr(old, name, None) for name in ("width", "style")
+        )
         if is_alike and isinstance(new, ColumnsFeaturizer) and isinstance(old, ColumnsFeaturizer):
             is_alike = new.continues(old)
         if not (is_alike and _words(new)[: len(_words(old))] == _words(old)):

@@ -10,6 +10,7 @@ FUSED_FROM_LABELS = 4096
 SHORTLIST_FROM_LABELS = 10_000
 SHALLOW_MODELS = ("bag", "mlp", "hf_frozen", "torchvision_frozen")
 BAG_EPOCHS = 6
+LEAST_DIM_FOR_BIAS = 8  # A bias takes two entries, which a shorter vector cannot spare.
 LEAST_STEPS = 300  # A small set gets more epochs, until the run is about this long.
 MOST_SCORED_LABELS = 6400  # For one row, by the shortlist.
 TABLE_ENTRIES = 2**28  # Label and feature vectors shrink to stay near 1 GB.
@@ -134,6 +135,7 @@ def model_settings(data: Statistics, model: dict[str, Any], epochs: float | None
         "model.dropout": dropout,
         "model.feature_dropout": 0.0 if data.has_many_labels else 0.1,
         "model.rectify": can_learn_interactions,
+        "model.bias": dim >= LEAST_DIM_FOR_BIAS,
     }
 
 

@@ -39,6 +39,7 @@ def export_model(
     index, metrics = retrieval.build(label_vectors.numpy(), module, dataset), dict(result.metrics)
     for stage in result.samples:
         metrics |= retrieval.measure(index, dataset, stage)
+    metrics |= retrieval.measure_tail(index, module, dataset)
     validated = result.samples["val"]
     hits = find_hits(validated.ids, dataset.val.labels.take(validated.rows))
     model = SavedModel(

@@ -17,12 +17,12 @@ from topk_train.inference.saved_model import SavedModel, resolve_device
 from topk_train.kernels.warm_up import warm_up
 from topk_train.parallel.job import join_job
 from topk_train.training import builders, continuation, run_files
+from topk_train.training.baseline import with_baseline
 from topk_train.training.callbacks.best_weights import BestWeightsCallback
 from topk_train.training.callbacks.checkpoints import CheckpointCallback
 from topk_train.training.callbacks.progress import ProgressCallback
 from topk_train.training.callbacks.retrieval import RetrievalCallback
 from topk_train.training.callbacks.support import SupportCallback
-from topk_train.training.checkpoint import read_state
 from topk_train.training.checks import check_monitor, check_setup
 from topk_train.training.config import TrainConfig
 from topk_train.training.defaults import Statistics
@@ -33,7 +33,13 @@ from topk_train.training.loop import train_and_test
 from topk_train.training.presets import AUTO
 from topk_train.training.resolve import build_loss, resolve
 from topk_train.training.result import TrainedModel
-from topk_train.training.resume import check_identity, find_checkpoint, run_identity
+from topk_train.training.resume import (
+    check_identity,
+    find_checkpoint,
+    run_identity,
+    saved_identity,
+    with_text_options_of,
+)
 from topk_train.training.sources import load_dataset
 
 log = logging.getLogger(__name__)
@@ -82,6 +88,8 @@ def fit(
     if folder is not None:
         run_files.check_run_folder(folder)
         checkpoint = find_checkpoint(config.resume, folder)
+    if checkpoint is not None:
+        config = with_text_options_of(checkpoint, config)
 
     trainer, threads = config.trainer, _thread_count(config)
     job = join_job(resolve_device(config.device), trainer.devices, trainer.num_nodes, trainer.timeout_minutes)  # type: ignore[arg-type]
@@ -115,6 +123,7 @@ def fit(
 
         # Lightning trains and tests.
         displays = [SupportCallback(trainer.log_every_n_steps), ProgressCallback(trainer.enable_progress_bar)]
+        finish_labels = builders.label_finisher(config, built_encoder, data)
         result = train_and_test(
             module,
             data,
@@ -124,8 +133,12 @@ def fit(
             precision=trainer.precision,
             nodes=trainer.num_nodes,
             resume_from=checkpoint,
+            finish_labels=finish_labels,
         )
+        result = with_baseline(result, data, config.k)
         label_vectors = best.gather_label_vectors(module) if build_model else None
+        if finish_labels is not None and label_vectors is not None and module.is_sharded:
+            finish_labels(label_vectors, range(data.num_labels))  # They may have come from the checkpoint's files.
 
     # Rank 0 alone makes the model and writes the files. The others have left, so that none waits into a timeout.
     predictor = None
@@ -179,7 +192,7 @@ def _settle(
     elif has_own_encoder:
         config = config.with_options({"model.kind": "external"})
     # A resumed run keeps the automatic choices that it began with, even if it is now given more epochs.
-    earlier = None if checkpoint is None else read_state(checkpoint)["identity"]
+    earlier = None if checkpoint is None else saved_identity(checkpoint)
     config = resolve(config, Statistics.of(dataset), earlier)
     log.info(
         "Training %s with loss=%s, k=%d, head=%s, strategy=%s on %s rows and %s labels; batch %d, %g epochs.",

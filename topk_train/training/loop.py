@@ -1,7 +1,7 @@
 """Runs Lightning's loop: trains, goes back to the best weights, and tests them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,7 @@ def train_and_test(
     precision: str = "32-true",
     nodes: int = 1,
     resume_from: Path | None = None,
+    finish_labels: Callable[[torch.Tensor, range], None] | None = None,
 ) -> RunResult:
     """Train `module`, leave its best weights in it, and measure those on the validation and test rows.
 
@@ -79,6 +80,7 @@ def train_and_test(
         precision: As `trainer.precision`.
         nodes: The machines of the job.
         resume_from: A checkpoint to continue from, for which `best` must be a `CheckpointCallback`.
+        finish_labels: Changes the best label vectors in place before they are measured. Checkpoints do not see it.
     """
     check_ranks_agree(module, best, resume_from)
     sampler = SampleCallback()
@@ -103,11 +105,14 @@ def train_and_test(
             log.info("Testing the best weights, from step %d.", best.best_step)
             best.load_best(module)
             module.results = {}
-        if not module.results:
-            trainer.validate(module, datamodule=data, verbose=False)
         if best.best_step is None:  # The run resumed past its last step, from a checkpoint that was never validated.
             best.best_step = module.step
             best.save(module)
+        if finish_labels is not None:
+            finish_labels(module.head.table.weight, module.head.labels)
+            module.results = {}
+        if not module.results:
+            trainer.validate(module, datamodule=data, verbose=False)
         metrics |= {"train/best_step": best.best_step, **module.results}
         if dataset.test is not None:
             trainer.test(module, datamodule=data, verbose=False)

@@ -63,7 +63,8 @@ def _resolve_model(config: TrainConfig, data: Statistics, earlier: Mapping[str, 
     config = _filled(config.model_copy(update={"model": ModelConfig.from_tree(tree)}), earlier)
     config = _filled(config, defaults.model_settings(data, config.model.to_tree(), _given_epochs(config)))
     # `model=auto` lists the options of a bag, which mean nothing to another encoder.
-    unused = [key for key in ("dim", "dropout", "feature_dropout", "rectify") if getattr(config.model, key) == AUTO]
+    bag_options = ("dim", "dropout", "feature_dropout", "rectify", "bias")
+    unused = [key for key in bag_options if getattr(config.model, key) == AUTO]
     tree = {key: value for key, value in config.model.to_tree().items() if key not in unused}
     return config.model_copy(update={"model": ModelConfig.from_tree(tree)})
 

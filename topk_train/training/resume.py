@@ -20,7 +20,7 @@ from topk_train.training.callbacks.checkpoints import CheckpointCallback
 from topk_train.training.checkpoint import STATE_FILE, list_checkpoints, load_tensors, read_state
 from topk_train.training.config import TrainConfig
 from topk_train.training.module import TopKModule
-from topk_train.training.presets import flatten
+from topk_train.training.presets import AUTO, flatten
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,9 @@ FIXED_KEYS = (
 )
 FIXED_GROUPS = ("model.", "loss.")
 FREE_KEYS = ("loss._target_", "model.device")  # Of those groups, these change no result.
+# A checkpoint that does not record these options is from before they existed, when text was read like this.
+EARLIEST_TEXT_OPTIONS = {"word_pieces": False, "fold_marks": False, "mend_typos": False, "start_weight": 0}
+TEXT_SOURCES = ("load_files", "load_wordnet")
 
 
 def find_checkpoint(resume: str | None, output_dir: Path) -> Path | None:
@@ -63,15 +66,38 @@ def run_identity(config: TrainConfig, dataset: Dataset, encoder: nn.Module | Non
     for key, value in flatten(config.to_tree()):
         if (key in FIXED_KEYS or key.startswith(FIXED_GROUPS)) and key not in FREE_KEYS:
             identity[key] = value
+    identity |= _text_options(config)
     if encoder is not None:
         layers = [(name, type(layer).__name__, layer.extra_repr()) for name, layer in encoder.named_modules()]
         identity["the digest of the encoder's layers"] = hashlib.sha256(repr(layers).encode()).hexdigest()[:8]
     return json.loads(json.dumps(identity))
 
 
+def _text_options(config: TrainConfig) -> dict[str, Any]:
+    """The options that say how text is read, by dotted key. A source that reads no text has none."""
+    if not (config.data.import_path or "").endswith(TEXT_SOURCES):
+        return {}
+    return {f"data.{name}": config.data.options.get(name, AUTO) for name in EARLIEST_TEXT_OPTIONS}
+
+
+def saved_identity(checkpoint: Path) -> dict[str, Any]:
+    """The checkpoint's `run_identity`, with the values in force for options that did not exist when it was written."""
+    saved = read_state(checkpoint)["identity"]
+    implied: dict[str, Any] = {f"data.{name}": value for name, value in EARLIEST_TEXT_OPTIONS.items()}
+    if saved.get("model.kind") == "bag":
+        implied["model.bias"] = False
+    return implied | saved
+
+
+def with_text_options_of(checkpoint: Path, config: TrainConfig) -> TrainConfig:
+    """`config`, set to read text as the checkpoint's run did wherever the user has made no choice."""
+    saved = saved_identity(checkpoint)
+    return config.with_options({key: saved[key] for key, value in _text_options(config).items() if value == AUTO})
+
+
 def check_identity(checkpoint: Path, identity: dict[str, Any]) -> None:
     """Raise `UserError`, naming each change, if `checkpoint` belongs to a run with another `run_identity`."""
-    saved = read_state(checkpoint)["identity"]
+    saved = saved_identity(checkpoint)
     # A key that a later release adds is absent from older checkpoints, and is not held against them.
     changes = [
         "the data has changed (its content, options or split)"

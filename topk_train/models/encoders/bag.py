@@ -12,6 +12,8 @@ from topk_train.models.encoder import Encoder
 from topk_train.models.inputs import Inputs
 from topk_train.models.table import Table, empty_rows
 
+BIAS_ENTRY = 0.5  # Half the length of a sum at the start. Saved models depend on it.
+
 
 def _dropout(values: Tensor, rate: float) -> Tensor:
     return values * torch.rand_like(values).ge_(rate).div_(1 - rate) if rate else values
@@ -22,6 +24,10 @@ class BagEncoder(Encoder):
 
     `feature_dropout` drops whole features, and `dropout` entries of the sum. With `rectify`, the second half of the
     sum passes a ReLU, which lets features interact.
+
+    With `bias`, the last two entries are not sums. One is a constant, which gives each label a bias. The other is 1
+    for a blind row, one with no known feature, whose other entries are all 0. Label vectors hold their share of the
+    training rows there, so a blind row gets the commonest labels.
     """
 
     kind = "bag"
@@ -33,10 +39,16 @@ class BagEncoder(Encoder):
         dropout: float = 0.0,
         feature_dropout: float = 0.0,
         rectify: bool = False,
+        bias: bool = False,
     ) -> None:
         super().__init__(
             num_features=num_features, dim=dim, dropout=dropout, feature_dropout=feature_dropout, rectify=rectify
         )
+        if bias:  # Without the key, an encoder's spec is that of format version 1.
+            self.options["bias"] = True
+        if bias and dim < 3:
+            raise UserError(f"model.bias takes two entries, so model.dim must be at least 3; got {dim}")
+        self.bias = self.marks_blind_rows = bias
         if not (dim >= 1 and 0 <= dropout < 1 and 0 <= feature_dropout < 1):
             raise UserError(f"model.dim must be at least 1 and the dropouts in [0, 1); got {self.options}")
         self.dim, self.dropout, self.feature_dropout, self.rectify = dim, dropout, feature_dropout, rectify
@@ -52,12 +64,20 @@ class BagEncoder(Encoder):
         return encoder, dataset
 
     def forward(self, inputs: Inputs) -> Tensor:
+        assert inputs.offsets is not None
         if self.training and inputs.values is not None:
             inputs = inputs._replace(values=_dropout(inputs.values, self.feature_dropout))
         hidden = embed_bags(self.features, inputs)
         if self.rectify:
             hidden = torch.cat([hidden[:, : self.dim // 2], hidden[:, self.dim // 2 :].relu()], dim=1)
-        return _dropout(hidden, self.dropout) if self.training else hidden
+        if self.training:
+            hidden = _dropout(hidden, self.dropout)
+        if not self.bias:
+            return hidden
+        # The blind entry is 0 in training, so that no gradient changes the labels' shares.
+        has_features = (inputs.offsets.diff() > 0).to(hidden.dtype)[:, None]
+        is_blind = torch.zeros_like(has_features) if self.training else 1 - has_features
+        return torch.cat([hidden[:, :-2], BIAS_ENTRY * has_features, is_blind], dim=1)
 
 
 ENCODER = BagEncoder

@@ -26,7 +26,10 @@ def _encode(encoder: Encoder, features: Features, rows: range, like: Tensor) -> 
     batch_size = 256 if sum(item.numel() for item in encoder.parameters() if item.requires_grad) > 2**21 else 4096
     for start in range(rows.start, rows.stop, batch_size):
         batch = np.arange(start, min(start + batch_size, rows.stop))
-        yield batch, encoder(to_inputs(features.take(batch), like.device)).to(like.dtype)
+        hidden = encoder(to_inputs(features.take(batch), like.device)).to(like.dtype)
+        if encoder.marks_blind_rows:
+            hidden[:, -1] = 0  # A blind row or text says nothing about a label's direction.
+        yield batch, hidden
 
 
 def _add_rows(weight: Tensor, labels: range, encoder: Encoder, dataset: Dataset) -> float:

@@ -17,6 +17,8 @@ def headline(metrics: dict[str, float], stage: str, k: int) -> Element:
     """Build the row of tiles with the main metrics and the training time."""
     shares = {f"top{k}_error": f"top-{k} error", "p@1": "precision@1", f"r@{k}": f"recall@{k}"}
     figures = {title: percent(metrics[key]) for name, title in shares.items() if (key := f"{stage}/{name}") in metrics}
+    if (baseline := metrics.get(f"{stage}/baseline_r@{k}")) is not None:
+        figures[f"recall@{k} of the commonest labels"] = percent(baseline)
     if f"{stage}/regret" in metrics:
         figures[f"top-{k} regret"] = f"{metrics[f'{stage}/regret']:.4f}"
     tiles = {f"{STAGE_NAMES[stage]} {title}": value for title, value in figures.items()}

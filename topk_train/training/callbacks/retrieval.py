@@ -1,5 +1,6 @@
 """Top-k retrieval from a FAISS index over the label vectors."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytorch_lightning as pl
 import torch
 
 from topk_train.data.dataset import Dataset
+from topk_train.data.features import Features
 from topk_train.errors import UserError
 from topk_train.inference.index import KINDS, MIN_LABELS_FOR_AUTO, LabelIndex, build_index, search_recall
 from topk_train.metrics import find_hits
@@ -14,7 +16,41 @@ from topk_train.models.inputs import to_inputs
 from topk_train.training.callbacks.sample import Sample
 from topk_train.training.module import TopKModule
 
+log = logging.getLogger(__name__)
+
 EXAMPLE_ROWS = 8000
+ASKED_LABELS = 300
+MOST_ROWS_OF_A_RARE_LABEL = 4
+TAIL_NAMES = {
+    "rare": f"labels with 1 to {MOST_ROWS_OF_A_RARE_LABEL} rows:",
+    "unseen": "labels with no row:",
+    "unseen_by_text": "labels with no row, asked for by their text:",
+}
+
+
+def _spread(items: np.ndarray, most: int) -> np.ndarray:
+    """At most so many of `items`, at even steps."""
+    return items[:: max(1, -(-len(items) // most))]
+
+
+def _unseen_labels(dataset: Dataset) -> np.ndarray:
+    """The ids of the labels that have a text and no training row."""
+    return np.flatnonzero((dataset.label_counts == 0) & (dataset.label_features is not None))
+
+
+def _is_among(ids: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """For each of the (rows, n) `ids`, whether its row of `found` has it."""
+    return np.array([np.isin(row, found_row) for row, found_row in zip(ids, found, strict=True)])
+
+
+def _encode(module: TopKModule, features: Features, rows: np.ndarray) -> np.ndarray:
+    """The encoder's outputs for these rows, as it gives them outside training."""
+    batches = np.array_split(rows, -(-len(rows) // module.schedule.batch_size))
+    was_training = module.encoder.training
+    module.encoder.eval()
+    outputs = [module.encoder(to_inputs(features.take(batch), module.device)) for batch in batches]
+    module.encoder.train(was_training)
+    return torch.cat(outputs).float().cpu().numpy()
 
 
 class RetrievalCallback(pl.Callback):
@@ -45,19 +81,43 @@ class RetrievalCallback(pl.Callback):
         examples = None
         if self.kind != "exact" and len(vectors) >= MIN_LABELS_FOR_AUTO:
             # Codes fitted to the validation rows would look better on those than they are on new rows.
-            rows = np.arange(0, len(dataset.train), -(-len(dataset.train) // EXAMPLE_ROWS))
-            batches = np.array_split(rows, -(-len(rows) // module.schedule.batch_size))
-            was_training = module.encoder.training
-            module.encoder.eval()
-            outputs = [
-                module.encoder(to_inputs(dataset.train.features.take(batch), module.device)) for batch in batches
-            ]
-            module.encoder.train(was_training)
-            examples = torch.cat(outputs).float().cpu().numpy()
-        queries = self.samples["val"].hidden
+            examples = _encode(module, dataset.train.features, _spread(np.arange(len(dataset.train)), EXAMPLE_ROWS))
         return build_index(
-            vectors, queries, module.k, recall_target=self.recall_target, kind=self.kind, examples=examples
+            vectors,
+            self.samples["val"].hidden,
+            module.k,
+            recall_target=self.recall_target,
+            kind=self.kind,
+            examples=examples,
+            unseen=_unseen_labels(dataset),
         )
+
+    @torch.no_grad()
+    def measure_tail(self, index: LabelIndex, module: TopKModule, dataset: Dataset) -> dict[str, float]:
+        """The index's recall on rare and on unseen labels, which its overall recall hides. It is logged too.
+
+        Validation rows seldom rank an unseen label high, so such labels are also asked for by their own texts.
+        """
+        if index.codes is None:
+            return {}
+        counts, sample = dataset.label_counts, self.samples["val"]
+        picked = _spread(np.arange(len(sample.rows)), self.rows)
+        wanted = sample.ids[picked, : index.k]
+        is_found = _is_among(wanted, index.search(sample.hidden[picked], index.k)[1])
+        outcomes = {
+            "rare": is_found[(counts[wanted] > 0) & (counts[wanted] <= MOST_ROWS_OF_A_RARE_LABEL)],
+            "unseen": is_found[counts[wanted] == 0],
+        }
+        asked = _spread(_unseen_labels(dataset), ASKED_LABELS)
+        if len(asked) and dataset.label_features is not None:
+            hidden = _encode(module, dataset.label_features, asked)
+            is_wanted = _is_among(asked[:, None], index.streamed_topk(hidden, index.k)[1])
+            outcomes["unseen_by_text"] = _is_among(asked[:, None], index.search(hidden, index.k)[1])[is_wanted]
+        outcomes = {name: found for name, found in outcomes.items() if found.size}
+        if outcomes:
+            phrases = (f"{TAIL_NAMES[name]} {found.mean():.4f} of {found.size:,}" for name, found in outcomes.items())
+            log.info("The index's recall@%d on %s.", index.k, "; ".join(phrases))
+        return {f"val/faiss_recall_{name}": float(found.mean()) for name, found in outcomes.items()}
 
     def measure(self, index: LabelIndex, dataset: Dataset, stage: str) -> dict[str, float]:
         """The index's recall against exact search, its error and its latency, on the rows of "val" or "test"."""
