@@ -67,7 +67,7 @@ def test_labels_outside_the_set_get_larger_ids_and_are_counted(tmp_path, caplog)
     caplog.set_level("INFO", "topk_train")
     train = write(tmp_path, "__label__tea __label__10 green\n__label__9 __label__9 pen\n")
     test = write(tmp_path, "__label__tea __label__new green\n__label__other unknown words\nno label pen\n", "test")
-    dataset = load_files(train, train, test)
+    dataset = load_files(train, train, test, word_pieces=False)
     assert (dataset.label_names, lists(dataset.train.labels)) == (["9", "10", "tea"], [[1, 2], [0]])
     assert lists(dataset.test.labels) == [[2, 3], [4], []]
     assert ["test", "3", "1.00", "1", "1", "2"] in map(str.split, caplog.text.splitlines())
@@ -92,7 +92,8 @@ def test_the_separator_of_the_training_file_holds_for_later_files(tmp_path):
 def test_labels_with_only_a_text_belong_to_the_set(tmp_path, texts, names):
     train = write(tmp_path, "__label__tea green\n__label__ink pen\n__label__cup mug\n")
     names = names and write(tmp_path, names, "names")
-    dataset = load_files(train, train, label_texts=write(tmp_path, texts, "texts"), label_names=names)
+    texts = write(tmp_path, texts, "texts")
+    dataset = load_files(train, train, label_texts=texts, label_names=names, word_pieces=False)
     assert dataset.label_names == ["ink", "tea", "pot", "cup"]
     assert list(dataset.label_texts) == ["black fluid", "green leaf", "a vessel", "cup"]
     assert lists(dataset.label_features.bags) == lists(dataset.featurizer.transform(dataset.label_texts).bags)
@@ -130,7 +131,7 @@ def test_repeated_label_names_stay_apart(tmp_path):
 def test_a_model_to_start_from_keeps_its_ids(tmp_path):
     first = write(tmp_path, "__label__tea green leaf\n__label__pot clay\n", "first")
     second = write(tmp_path, "__label__ink black\n__label__tea black leaf\n", "second")
-    old = load_files(first, first)
+    old = load_files(first, first, word_pieces=False)
     new = load_files(second, first, start=ModelStart(old.featurizer, old.label_names))
     assert (new.label_names, lists(new.train.labels)) == (["pot", "tea", "ink"], [[2], [1]])
     assert new.featurizer.vocabulary == old.featurizer.vocabulary | {"black": 3}

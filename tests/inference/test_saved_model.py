@@ -101,7 +101,7 @@ def test_huge_files_are_read_only_on_request(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2, "written_by": "9.0"}, "format version 2, from topk_train 9.0.*Upgrade"),
+        ({"format_version": 99, "written_by": "9.0"}, "format version 99, from topk_train 9.0.*Upgrade"),
         ({"format_version": "1"}, "damaged"),
         ({"format": "other"}, "not a saved model"),
         ({"files": {"../secret": {}}}, "bad entry"),

@@ -74,7 +74,7 @@ def _with_pieces(style: TextStyle, corpus: Corpus, words_with_pieces: int | None
     weight = round(float(np.clip(4 * share, 1 / 3, 1)), 2)
     unit = "strings" if style.whole_strings else "words"
     logger.info(
-        "About %.0f%% of a new text's %s will be unknown, so %s also count by their pieces of %s characters.",
+        "About %.0f%% of a new text's %s will be unknown, so %s also count by their pieces (lengths: %s).",
         *(100 * share, unit, "all" if words_with_pieces is None else f"the first {words_with_pieces}"),
         ", ".join(map(str, sizes)),
     )
