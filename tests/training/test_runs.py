@@ -96,7 +96,8 @@ def test_divergence_names_the_step(head, tmp_path):
 
 @pytest.mark.parametrize("head", ["auto", "fused", "shortlist"])
 def test_few_labels_with_empty_and_unlabelled_rows(head, tmp_path):
-    rows = [*word_rows("abcdefghijkl"), ("", ["a"]), ("nothing", [])]
+    # The empty row gets the commonest label, which is a.
+    rows = [*word_rows("abcdefghijklaa"), ("", ["a"]), ("nothing", [])]
     metrics = run(tmp_path / "run", *write_rows(tmp_path / "rows.jsonl", rows), f"head={head}", "k=3").metrics
     assert metrics["val/r@3"] == 1
 
