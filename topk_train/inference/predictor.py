@@ -256,7 +256,7 @@ class Predictor:
 
     def blind_rows(self, hidden: np.ndarray) -> np.ndarray:
         """For each row that `encode` returned, whether it had no word or feature that the model knows."""
-        return hidden[:, -1] != 0 if self.model.encoder.marks_blind_rows else ~hidden.any(axis=1)
+        return hidden[:, -1] != 0 if self.model.encoder.marks_blind_rows else np.count_nonzero(hidden, axis=1) == 0
 
     def _blind_prediction(self, shares: np.ndarray, ids: np.ndarray, query: Query) -> Prediction:
         """With no evidence, a label's probability is its share of the training rows, which is its score."""

@@ -21,7 +21,8 @@ FREE_TERMS = 2**16  # A vocabulary of this size makes a small model, so nothing 
 def number_strings(rows: Iterable[list[str]]) -> tuple[Ragged, list[str]]:
     """Each row's strings as places in a list of the distinct strings, which is in order of first use."""
     places: dict[str, int] = defaultdict(count().__next__)
-    offsets, ids = [0], []
+    offsets = [0]
+    ids: list[int] = []
     for row in rows:
         ids += map(places.__getitem__, row)
         offsets.append(len(ids))

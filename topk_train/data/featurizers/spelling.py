@@ -35,7 +35,7 @@ class Speller:
         return min(map(self._ids.__getitem__, known), default=-1)
 
     def _edits(self, word: str) -> list[str]:
-        edits = []
+        edits: list[str] = []
         for place in range(len(word) + 1):
             head, tail, rest = word[:place], word[place:], word[place + 1 :]
             longer_heads = self._extensions(head)

@@ -64,7 +64,6 @@ class BagEncoder(Encoder):
         return encoder, dataset
 
     def forward(self, inputs: Inputs) -> Tensor:
-        assert inputs.offsets is not None
         if self.training and inputs.values is not None:
             inputs = inputs._replace(values=_dropout(inputs.values, self.feature_dropout))
         hidden = embed_bags(self.features, inputs)
@@ -74,6 +73,7 @@ class BagEncoder(Encoder):
             hidden = _dropout(hidden, self.dropout)
         if not self.bias:
             return hidden
+        assert inputs.offsets is not None
         # The blind entry is 0 in training, so that no gradient changes the labels' shares.
         has_features = (inputs.offsets.diff() > 0).to(hidden.dtype)[:, None]
         is_blind = torch.zeros_like(has_features) if self.training else 1 - has_features
