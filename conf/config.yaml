@@ -20,6 +20,8 @@ resume: null # auto, or a checkpoint or run folder
 init_from: null # A saved model to continue, on data that may have new labels.
 label_reduction: mean # Over a row's true labels: mean aims at recall@k, sum at precision@k.
 rare_label_power: 0.0 # Above 0, rare labels weigh more: PSP@k rises and P@k falls. 1 is inverse propensity.
+rerank: auto # A second stage, where held-out rows show that it helps; none or always. It keeps the training rows' features.
+rerank_encoder: null # A pretrained sentence encoder, by name or folder, with which it also compares texts and label names.
 
 trainer:
   devices: 1 # Per node.

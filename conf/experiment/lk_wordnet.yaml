@@ -7,6 +7,7 @@ defaults:
   - override /loss: lk
   - override /head: fused
 
+rerank: none # The experiment measures the loss alone.
 model:
   dim: 384
 trainer:

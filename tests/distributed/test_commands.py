@@ -6,6 +6,8 @@ import sys
 import yaml
 
 from tests.distributed.commands import QUICK, ROOT, TRAIN, finished, shard_files
+from tests.training.test_second_stage import rows
+from topk_train import Predictor
 
 
 def test_a_multirun_makes_one_folder_for_each_trial(tmp_path):
@@ -56,3 +58,12 @@ def test_a_wrong_world_size_is_an_error(tmp_path):
 def test_the_kill_check(tmp_path):
     output = finished([sys.executable, ROOT / "scripts" / "check_kills.py", "--kills=2", "--ranks=1"], tmp_path)
     assert "SIGKILL" in output and "SIGTERM" in output and "equal the unbroken run's" in output
+
+
+def test_rank_0_fits_the_second_stage_alone_with_its_folds(tmp_path):
+    lines = (f"__label__{label} {text}\n" for text, label in zip(*rows(200, seed=0), strict=True))
+    (tmp_path / "rows.txt").write_text("".join(lines))
+    settings = ["data=files", "data.train=rows.txt", "model.dim=8", "trainer.max_epochs=1", "device=cpu"]
+    output = finished([*TRAIN, *settings, "trainer.devices=2", "strategy=sharded", "output_dir=run"], tmp_path)
+    assert output.count("holds the features and labels of its training rows") == 1
+    assert Predictor.load(tmp_path / "run" / "model").model.second_stage.calibration.rows == 200

@@ -18,6 +18,8 @@ def results_table(metrics: dict[str, float], k: int) -> str:
             cells = [format(metrics[prefix + name], form) if prefix + name in metrics else "" for prefix in prefixes]
             lines.append((f"{name:14}" + "".join(cell.rjust(10) for cell in cells)).rstrip())
     lines.append("The baseline always names the commonest labels.")
+    if (key := f"{stages[-1]}/first_stage_r@{k}") in metrics:
+        lines.append(f"Without its second stage, the model's {stages[-1]}/r@{k} would be {metrics[key]:.4f}.")
     return "\n".join(lines)
 
 

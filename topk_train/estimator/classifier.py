@@ -157,7 +157,10 @@ class TopKClassifier(ClassifierMixin, BaseEstimator):
                 f"pass at most {MAX_DECISION_SCORES // len(names):,} rows at a time, or use predict_topk or score"
             )
         ids = np.array([self.predictor_.id_of(name) for name in names])
-        scores = (hidden @ self.predictor_.model.label_vectors.numpy().T)[:, ids]
+        if rankings := self.predictor_.rerank(hidden):
+            scores = np.stack([ranking.all_scores()[ids] for ranking in rankings])
+        else:
+            scores = (hidden @ self.predictor_.model.label_vectors.numpy().T)[:, ids]
         return scores[:, 1] - scores[:, 0] if len(names) == 2 and self._targets.form == "single" else scores
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from topk_train.errors import UserError
 from topk_train.inference.index import search_recall
 from topk_train.inference.input_files import EncodedRows
@@ -44,7 +46,7 @@ class Evaluation:
 
     def update(self, rows: EncodedRows) -> None:
         """Rank these rows, and add them to the sums."""
-        index, hidden = self.predictor.model.index, rows.hidden
+        index, hidden = self.predictor.model.index, np.asarray(rows.hidden)
         ignored = self._ids(self.filtered.get(rows.first_row + row, ()) for row in range(len(hidden)))
         width = self.ranking.ks[-1] + int(ignored.lengths.max(initial=0))
         top_ids = index.streamed_topk(hidden, width)[1]
@@ -55,6 +57,8 @@ class Evaluation:
             self._recall_sum += len(hidden) * search_recall(found, index.scores_of(hidden, top_ids[:, : self.k]))
             if not self.exact:
                 top_ids = index.search(hidden, width)[1]
+        if rankings := self.predictor.rerank(rows.hidden, exact=self.exact):
+            top_ids = np.stack([ranking.best(width)[1] for ranking in rankings])
         top_ids, targets = drop_pairs(top_ids, ignored), self._ids(rows.labels)
         self.ranking.update(top_ids, targets)
         self.by_label.update(top_ids, targets)

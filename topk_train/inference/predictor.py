@@ -12,12 +12,16 @@ import torch
 
 from topk_train.data.memory_inputs import model_inputs
 from topk_train.errors import UserError
+from topk_train.inference.calibration import Calibration
 from topk_train.inference.cutoffs import other_cutoff_note
+from topk_train.inference.encoded_rows import content_of, with_content
 from topk_train.inference.index import checked_queries
 from topk_train.inference.label_names import LabelLookup
 from topk_train.inference.query import LabelList, Query, listed_label_ids
 from topk_train.inference.saved_model import AllowedImports, OwnEncoder, SavedModel, load_model
+from topk_train.inference.second_stage import RowRanking
 from topk_train.models.inputs import to_inputs
+from topk_train.models.reranking.source import RowContent
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +162,8 @@ class Predictor:
             inputs: As for `predict`.
 
         Returns:
-            A float32 array of shape (rows, dim).
+            A float32 array of shape (rows, dim). For a model with a second stage, it and any choice of its rows also
+            carry what that stage reads.
         """
         model = self.model
         inputs = model_inputs(model.featurizer, inputs)
@@ -171,7 +176,11 @@ class Predictor:
                 stop = min(start + ROWS_PER_PASS, len(hidden))
                 part = features if stop - start == len(hidden) else features.take(np.arange(start, stop))
                 hidden[start:stop] = model.encoder(to_inputs(part, model.device)).float().cpu().numpy()
-        return checked_queries(hidden, model.encoder.dim)
+        hidden = checked_queries(hidden, model.encoder.dim)
+        if model.second_stage is None:
+            return hidden
+        texts = inputs if self.input_kind == "text" else getattr(inputs, "texts", None)
+        return with_content(hidden, RowContent(features.bags, None if texts is None else list(texts)))
 
     def query(
         self,
@@ -220,11 +229,14 @@ class Predictor:
         """One prediction for each row.
 
         Args:
-            hidden: What `encode` returned, shape (rows, dim).
+            hidden: What `encode` returned, shape (rows, dim). A plain array of vectors is answered by the first stage.
             query: What `query` returned. If it holds a list of labels for each row, they belong to these rows.
         """
         query.check_rows(len(hidden))
-        index, calibration = self.model.index, self.model.calibration
+        # L4's link is about the scores that L4 was trained on, which are the first stage's.
+        if not query.variable_size and (rankings := self.rerank(hidden, exact=query.exact)) is not None:
+            return [self._reranked_prediction(ranking, query, row) for row, ranking in enumerate(rankings)]
+        hidden, index, calibration = np.asarray(hidden), self.model.index, self.model.calibration
         # Probabilities and L4's link compare a score with the best over all labels, whatever the query leaves out.
         reference_depth = calibration.depth if calibration and query.probabilities else 0
         if query.variable_size:
@@ -249,7 +261,7 @@ class Predictor:
                 if is_blind[row]:
                     predictions[row] = self._blind_prediction(scores, ids, query)
                 elif reference_depth:
-                    predictions[row] = self._confident_prediction(scores, ids, top_scores[place], query)
+                    predictions[row] = self._confident_prediction(scores, ids, top_scores[place], query, calibration)
                 else:
                     predictions[row] = Prediction(self.names_of(ids), scores.tolist())
         return predictions
@@ -264,16 +276,31 @@ class Predictor:
         prediction = Prediction(self.names_of(ids[kept]), shares[kept].tolist(), blind=True)
         return replace(prediction, probabilities=shares[kept].tolist()) if query.probabilities else prediction
 
+    def rerank(self, hidden: np.ndarray, *, exact: bool = False) -> list[RowRanking] | None:
+        """The second stage's ranking of each row that `encode` returned, or None if the first stage must answer."""
+        model, content = self.model, content_of(hidden)
+        if model.second_stage is None or content is None:
+            return None
+        return model.second_stage.rank(model.index, model.label_counts, np.asarray(hidden), content, exact=exact)
+
+    def _reranked_prediction(self, ranking: RowRanking, query: Query, row: int) -> Prediction:
+        assert self.model.second_stage is not None
+        scores, ids = ranking.best(query.k, query.excluded_in(row), query.allowed_in(row))
+        if ranking.is_blind and self.model.encoder.marks_blind_rows:
+            return self._blind_prediction(scores, ids, query)
+        calibration = self.model.calibration if ranking.is_blind else self.model.second_stage.calibration
+        return self._confident_prediction(scores, ids, ranking.scores, query, calibration)
+
     def _confident_prediction(
-        self, scores: np.ndarray, ids: np.ndarray, top_scores: np.ndarray, query: Query
+        self, scores: np.ndarray, ids: np.ndarray, top_scores: np.ndarray, query: Query, calibration: Calibration | None
     ) -> Prediction:
         """A row's prediction with its probabilities, less the labels that fail the threshold or L4's link."""
         kept = np.ones(len(ids), bool)
         if query.variable_size:
             kept &= scores > top_scores[min(query.k, len(top_scores) - 1)] + L4_LINK_MARGIN
-        if not query.probabilities or self.model.calibration is None:
+        if not query.probabilities or calibration is None:
             return Prediction(self.names_of(ids[kept]), scores[kept].tolist())
-        probabilities = self.model.calibration.probabilities(scores, top_scores)
+        probabilities = calibration.probabilities(scores, top_scores)
         kept &= probabilities >= (query.threshold or 0)
         return Prediction(self.names_of(ids[kept]), scores[kept].tolist(), probabilities[kept].tolist())
 

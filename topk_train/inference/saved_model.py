@@ -19,11 +19,12 @@ from topk_train.inference.calibration import Calibration
 from topk_train.inference.index import LabelIndex
 from topk_train.inference.label_names import LabelNames, write_label_names
 from topk_train.inference.manifest import MANIFEST_FILE, damaged, is_saved_model, read_manifest, write_manifest
+from topk_train.inference.second_stage import SecondStage
 from topk_train.models.encoder import Encoder, build_encoder
 from topk_train.ownership import check_replaceable
 
 ENCODER_FILE, LABELS_FILE, NAMES_FILE = "encoder.safetensors", "labels.safetensors", "label_names.jsonl"
-FEATURIZER_FOLDER = "featurizer"
+FEATURIZER_FOLDER, SECOND_STAGE_FOLDER = "featurizer", "second_stage"
 
 AllowedImports: TypeAlias = bool | Collection[str]
 OwnEncoder: TypeAlias = nn.Module | Callable[[], nn.Module]
@@ -47,6 +48,7 @@ class SavedModel:
         index: Finds the best labels for a vector.
         calibration: Turns scores into probabilities, if validation rows were there to fit it.
         device: Where the encoder and exact search run.
+        second_stage: Orders the best labels anew, by more evidence; None if the first stage answers alone.
     """
 
     encoder: Encoder
@@ -60,6 +62,7 @@ class SavedModel:
     index: LabelIndex
     calibration: Calibration | None
     device: torch.device
+    second_stage: SecondStage | None = None
 
     @property
     def is_calibrated(self) -> bool:
@@ -90,6 +93,7 @@ class SavedModel:
             loss=self.loss,
             index=self.index,
             calibration=self.calibration,
+            second_stage=self.second_stage,
         )
 
 
@@ -128,6 +132,7 @@ def save_model(
     loss: dict[str, Any],
     index: LabelIndex,
     calibration: Calibration | None,
+    second_stage: SecondStage | None = None,
 ) -> None:
     """Write a model into `folder`, atomically. The other arguments are the attributes of `SavedModel`.
 
@@ -153,6 +158,7 @@ def save_model(
             "featurizer": save_featurizer(featurizer, draft / FEATURIZER_FOLDER),
             "index": index.save(draft),
             "calibration": None if calibration is None else asdict(calibration),
+            "second_stage": None if second_stage is None else second_stage.save(draft / SECOND_STAGE_FOLDER),
         }
         write_manifest(draft, settings)
         # safetensors may write for the owner alone, and a server often runs as another user.
@@ -196,6 +202,7 @@ def _assemble(folder: Path, manifest: dict[str, Any], encoder: Encoder, device: 
     if int(manifest["k"]) < 1:
         raise damaged(folder, f"{MANIFEST_FILE} gives k={manifest['k']}, which must be 1 or more")
     fitted = manifest["calibration"]
+    second_stage = manifest.get("second_stage")  # Format 1 has none.
     return SavedModel(
         encoder=encoder,
         featurizer=load_featurizer(folder / FEATURIZER_FOLDER, manifest["featurizer"]),
@@ -208,6 +215,7 @@ def _assemble(folder: Path, manifest: dict[str, Any], encoder: Encoder, device: 
         index=LabelIndex.load(folder, manifest["index"], vectors.numpy(), device),
         calibration=None if fitted is None else Calibration(tuple(fitted["weights"]), fitted["bias"], fitted["rows"]),
         device=device,
+        second_stage=second_stage and SecondStage.load(folder / SECOND_STAGE_FOLDER, second_stage),
     )
 
 

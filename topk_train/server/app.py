@@ -97,6 +97,7 @@ class Service:
             calibrated=model.is_calibrated,
             index=model.index.description,
             index_recall=model.index.recall,
+            second_stage=None if model.second_stage is None else model.second_stage.description,
             limits=self.limits,
         )
 

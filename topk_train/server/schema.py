@@ -119,4 +119,5 @@ class ModelInfo(BaseModel):
     calibrated: bool
     index: str
     index_recall: float
+    second_stage: str | None = Field(None, description="Its sources of evidence, if the model has one.")
     limits: Limits

@@ -10,7 +10,7 @@ from topk_train.training.result import RunResult
 log = logging.getLogger(__name__)
 
 
-def with_baseline(result: RunResult, dataset: Dataset, k: int) -> RunResult:
+def with_baseline(result: RunResult, dataset: Dataset, k: int, *, warn: bool = True) -> RunResult:
     """`result` with figures such as `val/baseline_r@5`. Warns if the model does not beat them."""
     metrics = dict(result.metrics)
     for stage, split in {"val": dataset.val, "test": dataset.test}.items():
@@ -22,7 +22,7 @@ def with_baseline(result: RunResult, dataset: Dataset, k: int) -> RunResult:
         # With hardly more labels than are shown, the baseline's recall may be perfect. The first place then decides.
         name = f"r@{k}" if metrics[f"{stage}/baseline_r@{k}"] < 1 else "p@1"
         reached, to_beat = metrics.get(f"{stage}/{name}"), metrics[f"{stage}/baseline_{name}"]
-        if reached is not None and reached <= to_beat < 1:
+        if warn and reached is not None and reached <= to_beat < 1:
             log.warning(
                 "The model does not beat always naming the commonest labels: %s/%s is %.4f, and theirs is %.4f. "
                 "Check that the inputs say something about the labels, or train on more rows or for longer.",

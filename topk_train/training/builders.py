@@ -136,7 +136,7 @@ def weight_dtype(config: TrainConfig) -> torch.dtype:
     return torch.float64 if config.trainer.precision == "64-true" else torch.float32
 
 
-def _label_weights(config: TrainConfig, dataset: Dataset) -> Tensor | None:
+def label_weights(config: TrainConfig, dataset: Dataset) -> Tensor | None:
     """Inverse propensities to a power, with a mean of 1 over the training labels."""
     if not config.rare_label_power:
         return None
@@ -175,7 +175,7 @@ def build_module(
         k=config.k,
         depth=max(SHOWN_LABELS, config.k, *cut_offs),
         label_reduction=config.label_reduction,
-        label_weights=_label_weights(config, dataset),
+        label_weights=label_weights(config, dataset),
     )
     module.to(device, weight_dtype(config))
     module.optimizer = _build_optimizer(config, module)

@@ -188,6 +188,8 @@ class TrainConfig(Section):
     init_from: Location | None = None
     label_reduction: Literal["mean", "sum"] = "mean"
     rare_label_power: NotNegative = 0.0
+    rerank: Literal["auto", "none", "always"] = AUTO
+    rerank_encoder: Location | None = None
     trainer: TrainerConfig = TrainerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     data: DataConfig = DataConfig(batch_size=AUTO)  # type: ignore[call-arg]
@@ -208,6 +210,8 @@ class TrainConfig(Section):
     def _refuse_bad_combinations(self) -> Self:
         if self.strategy.name == "single" and self.num_ranks > 1:
             raise UserError("strategy=single uses one device; choose strategy=ddp or strategy=sharded")
+        if self.rerank_encoder is not None and self.rerank == "none":
+            raise UserError("rerank_encoder is a part of the second stage, which is off; set rerank=auto")
         if self.callbacks.get("ranking") is None:
             raise UserError("callbacks.ranking cannot be switched off: a run's figures and its best weights rest on it")
         parts = {"logger": self.logger} | {f"callbacks.{name}": part for name, part in self.callbacks.items()}

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -15,6 +16,8 @@ from topk_train.errors import UserError
 from topk_train.inference.predictor import Predictor
 from topk_train.inference.saved_model import SavedModel, resolve_device
 from topk_train.kernels.warm_up import warm_up
+from topk_train.models.reranking.pool import first_stage_candidates
+from topk_train.models.reranking.sources.sentences import load_sentence_encoder
 from topk_train.parallel.job import join_job
 from topk_train.training import builders, continuation, run_files
 from topk_train.training.baseline import with_baseline
@@ -31,6 +34,7 @@ from topk_train.training.host import training_process
 from topk_train.training.loggers import finish_loggers
 from topk_train.training.loop import train_and_test
 from topk_train.training.presets import AUTO
+from topk_train.training.reranking.fitting import add_second_stage
 from topk_train.training.resolve import build_loss, resolve
 from topk_train.training.result import TrainedModel
 from topk_train.training.resume import (
@@ -43,6 +47,8 @@ from topk_train.training.resume import (
 from topk_train.training.sources import load_dataset
 
 log = logging.getLogger(__name__)
+
+NO_SECOND_STAGE = {"rerank": "none", "rerank_encoder": None}
 
 
 def fit(
@@ -109,6 +115,12 @@ def fit(
         if device.type == "cpu":
             warm_up(builders.weight_dtype(config), with_clusters=config.head.name == "shortlist")
         module = builders.build_module(config, data, built_encoder, build_loss(config.loss, config.k), ranks, device)
+        shown_depth, may_rerank = module.depth, build_model and config.rerank != "none"
+        if may_rerank:  # The second stage takes its candidates from the rankings that evaluation makes anyway.
+            module.depth = min(max(shown_depth, first_stage_candidates(config.k)), data.num_labels)
+        sentence_encoder = None
+        if may_rerank and config.rerank_encoder is not None and ranks.rank == 0:  # A wrong name fails before training.
+            sentence_encoder = load_sentence_encoder(config.rerank_encoder, data)
         if checkpoint is None:
             with module.stepping():
                 builders.start_labels(config, module.head, built_encoder, data, start)
@@ -135,7 +147,8 @@ def fit(
             resume_from=checkpoint,
             finish_labels=finish_labels,
         )
-        result = with_baseline(result, data, config.k)
+        deep_samples = result.samples
+        result = replace(result, samples={stage: sample.best(shown_depth) for stage, sample in deep_samples.items()})
         label_vectors = best.gather_label_vectors(module) if build_model else None
         if finish_labels is not None and label_vectors is not None and module.is_sharded:
             finish_labels(label_vectors, range(data.num_labels))  # They may have come from the checkpoint's files.
@@ -147,9 +160,13 @@ def fit(
             retrieval = next((c for c in callbacks if isinstance(c, RetrievalCallback)), RetrievalCallback("exact"))
             loss = {"name": config.loss.name, **config.loss.options}
             model, result = export_model(module, label_vectors, data, result, retrieval, loss)
+            if may_rerank:
+                model, result = add_second_stage(config, model, data, result, deep_samples, callbacks, sentence_encoder)
+                config = config.with_options({"rerank": "always"} if model.second_stage else NO_SECOND_STAGE)
         predictor = Predictor(model)
         if getattr(config.callbacks.get("retrieval"), "kind", None) == AUTO:
             config = config.with_options({"callbacks.retrieval.kind": "ivfpq" if model.index.codes else "exact"})
+    result = with_baseline(result, data, config.k, warn=ranks.rank == 0)
     if folder is not None and ranks.rank == 0:
         run_files.write_results(folder, config, result.metrics, predictor)
         if write_report is not None:

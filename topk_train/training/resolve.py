@@ -95,6 +95,17 @@ def _resolve_head(config: TrainConfig, data: Statistics, loss: Surrogate) -> Tra
     return _filled(config, {"strategy.name": strategy})
 
 
+def _resolve_rerank(config: TrainConfig, data: Statistics, earlier: Mapping[str, Any] | None) -> TrainConfig:
+    """`rerank` stays `auto` where a second stage could help, since only the trained model can show whether it does."""
+    can_apply = data.kind in ("text", "sparse") and not data.knows_p
+    if (config.rerank == "always" or config.rerank_encoder) and not can_apply:
+        setting = "rerank_encoder" if config.rerank_encoder else "rerank=always"
+        raise UserError(f"{setting} needs real data with texts or sparse features; leave it out")
+    # A checkpoint that does not name the setting is from before there was a second stage.
+    resumed = AUTO if earlier is None or config.rerank_encoder else earlier.get("rerank", "none")
+    return _filled(config, {"rerank": resumed if can_apply else "none"})
+
+
 def resolve(config: TrainConfig, statistics: Statistics, earlier: Mapping[str, Any] | None = None) -> TrainConfig:
     """Choose every setting that follows from the data. `fit` settles `device` and `trainer.threads` on the machine.
 
@@ -119,7 +130,7 @@ def resolve(config: TrainConfig, statistics: Statistics, earlier: Mapping[str, A
     config = _resolve_model(config, statistics, earlier or {})
     batch = defaults.batch_size(statistics, config.model.kind)
     config = _filled(config, {"data.batch_size": batch, "data.idf": statistics.uses_idf, "data.k": config.k})
-    config = _resolve_head(config, statistics, loss)
+    config = _resolve_rerank(_resolve_head(config, statistics, loss), statistics, earlier)
     parts = (config.model.to_tree(), config.loss.to_tree())
     settings = defaults.training_settings(statistics, *parts, config.k, config.data.batch_size, _given_epochs(config))
     return _filled(config, _for_chosen_optimizers(settings, config))

@@ -67,6 +67,7 @@ def run_identity(config: TrainConfig, dataset: Dataset, encoder: nn.Module | Non
         if (key in FIXED_KEYS or key.startswith(FIXED_GROUPS)) and key not in FREE_KEYS:
             identity[key] = value
     identity |= _text_options(config)
+    identity["rerank"] = config.rerank  # It may change, but a resumed run keeps it unless told otherwise.
     if encoder is not None:
         layers = [(name, type(layer).__name__, layer.extra_repr()) for name, layer in encoder.named_modules()]
         identity["the digest of the encoder's layers"] = hashlib.sha256(repr(layers).encode()).hexdigest()[:8]
@@ -104,7 +105,7 @@ def check_identity(checkpoint: Path, identity: dict[str, Any]) -> None:
         if key == "data"
         else f"{key} was {saved[key]} and is now {value}"
         for key, value in identity.items()
-        if key in saved and saved[key] != value
+        if key in saved and saved[key] != value and key != "rerank"
     ]
     if changes:
         raise UserError(

@@ -37,6 +37,8 @@ def learning_curves(history: History, metrics: dict[str, float], k: int) -> Elem
     )
     best, steps = metrics["train/best_step"], metrics["train/steps"]
     note = f"The saved model is from step {best:,.0f} of {steps:,.0f}, the best on validation rows."
+    if "train/second_stage_seconds" in metrics:
+        note += " These curves are of its first stage alone. All other accuracies here include the second stage."
     return section("curves", "Learning curves", note, charts)
 
 

@@ -23,6 +23,10 @@ class Sample:
     scores: np.ndarray
     ids: np.ndarray
 
+    def best(self, count: int) -> "Sample":
+        """The same rows, with only so many of their best labels."""
+        return Sample(self.rows, self.hidden, self.scores[:, :count], self.ids[:, :count])
+
 
 class SampleCallback(EvaluationCallback):
     """Gathers a `Sample` of each evaluation from all ranks, in `samples["val"]` and `samples["test"]`."""

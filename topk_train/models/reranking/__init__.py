@@ -1,0 +1,1 @@
+"""The second stage: pools candidates from several sources, and orders them by their evidence."""

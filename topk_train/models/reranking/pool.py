@@ -1,0 +1,97 @@
+"""Pools each row's candidates from the first stage and the sources, and gathers their evidence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from topk_train.models.reranking.source import RowContent, Source
+
+FIRST_STAGE_COLUMNS = ("score", "gap_to_best", "gap_to_fifth", "rank", "training_rows")
+ROWS_PER_PASS = 128  # Callers keep to this many rows at once, which bounds the temporary arrays.
+
+
+def first_stage_candidates(k: int) -> int:
+    """How many of the first stage's best labels enter the pool of a model that was trained for `k`."""
+    return max(32, k + 16)
+
+
+@dataclass(frozen=True)
+class FirstStageOutput:
+    """What the first stage makes of some rows."""
+
+    hidden: np.ndarray  # (rows, dim)
+    top_ids: np.ndarray  # (rows, candidates), in any order
+    label_vectors: np.ndarray  # (labels, dim)
+    label_counts: np.ndarray
+
+    @property
+    def is_blind(self) -> np.ndarray:
+        """Whether each row had no known feature. Its vector is then zero, but for any entry that marks it so."""
+        return np.count_nonzero(self.hidden, axis=1) <= 1
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Each row's distinct candidates, in the first stage's order and padded at the end."""
+
+    ids: np.ndarray  # (rows, width), padded with -1
+    evidence: np.ndarray  # (rows, width, columns), padded with 0
+    is_blind: np.ndarray  # (rows,), true where a row has no known feature
+
+    @classmethod
+    def join(cls, parts: Sequence["Pool"]) -> "Pool":
+        return cls(
+            *map(np.concatenate, zip(*((part.ids, part.evidence, part.is_blind) for part in parts), strict=True))
+        )
+
+    def take(self, rows: np.ndarray) -> "Pool":
+        return Pool(self.ids[rows], self.evidence[rows], self.is_blind[rows])
+
+
+def _distinct(ids: np.ndarray) -> np.ndarray:
+    """Each row in ascending order, with -1 in place of repeats."""
+    ids = np.sort(ids, axis=1)
+    ids[:, 1:][ids[:, 1:] == ids[:, :-1]] = -1
+    return ids
+
+
+def gather_pool(
+    first: FirstStageOutput, rows: RowContent, sources: Sequence[Source], barred: np.ndarray | None = None
+) -> Pool:
+    """The pool of each row, which does not depend on the other rows.
+
+    Args:
+        first: The first stage's output for the rows.
+        rows: Their content.
+        sources: What proposes candidates and describes them, besides the first stage.
+        barred: A mask over the labels, true for those that must stay out of the pools.
+    """
+    findings = [source.look_up(rows) for source in sources]
+    proposed = (np.where(first.is_blind[:, None], -1, found.proposed) for found in findings)
+    ids = _distinct(np.hstack([first.top_ids, *proposed]))
+    if barred is not None:
+        ids[barred[ids]] = -1
+    scores = np.stack(
+        [np.vecdot(first.label_vectors[row], query) for row, query in zip(ids, first.hidden, strict=True)]
+    )
+    scores[ids < 0] = -np.inf
+    order = np.argsort(-scores, axis=1, kind="stable")
+    ids, scores = np.take_along_axis(ids, order, axis=1), np.take_along_axis(scores, order, axis=1)
+
+    row_of, ranks = np.nonzero(ids >= 0)
+    labels, own_scores = ids[row_of, ranks], scores[row_of, ranks]
+    fifth = np.minimum(4, (ids >= 0).sum(axis=1) - 1)
+    columns = [
+        own_scores,
+        own_scores - scores[row_of, 0],
+        own_scores - scores[row_of, fifth[row_of]],
+        np.log1p(ranks),
+        # A label without a row counts as one with a single row, since held-out rows often cannot show the difference.
+        np.log(first.label_counts[labels].clip(1)),
+        *(found.evidence(row_of, labels) for found in findings),
+    ]
+    described = np.column_stack(columns)
+    evidence = np.zeros((*ids.shape, described.shape[1]), np.float32)
+    evidence[row_of, ranks] = described
+    return Pool(ids, evidence, first.is_blind)

@@ -1,0 +1,1 @@
+"""Fits the second stage after the first has been trained, and measures the two together."""
