@@ -106,6 +106,7 @@ def train_and_test(
             best.load_best(module)
             module.results = {}
         if best.best_step is None:  # The run resumed past its last step, from a checkpoint that was never validated.
+            trainer.validate(module, datamodule=data, verbose=False)  # Saving needs the trainer, which this attaches.
             best.best_step = module.step
             best.save(module)
         if finish_labels is not None:
