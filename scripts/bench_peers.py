@@ -28,6 +28,7 @@ from topk_train.ragged import Ragged
 
 METRICS = ("p@1", "p@5", "r@5", "psp@5")
 PEERS = ("omikuji", "pecos", "napkinxc")
+SLOW_PEERS = ("bonsai", "linearsvc")  # They run only when --peers names them.
 SETS = ("wordnet-hypernym", "wordnet-related", "cooking", "bibtex", "delicious")
 
 
@@ -150,7 +151,7 @@ def main() -> None:
                 if len(methods.get(method, [])) <= repeat:
                     figures = (
                         run_peer(method, theirs, options.threads, scratch)
-                        if method in PEERS
+                        if method in PEERS + SLOW_PEERS
                         else run_ours(method.split()[1:], ours, options.threads, scratch)
                     )
                     methods.setdefault(method, []).append(figures)

@@ -1,12 +1,13 @@
 """Trains one peer with its default settings and saves its top 5 for each test row. Runs in the peers' environment.
 
-usage: run_peer.py omikuji|pecos|napkinxc TRAIN TEST OUTPUT.npz THREADS
+usage: run_peer.py omikuji|bonsai|pecos|napkinxc|linearsvc TRAIN TEST OUTPUT.npz THREADS
 """
 
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,15 @@ def read(path: str) -> tuple[Any, Any]:
     return x.sorted_indices(), sparse.csr_matrix((np.ones(len(y_ids)), y_ids, y_offsets), (rows, labels), np.float32)
 
 
-def omikuji(train: str, test: Any, threads: int) -> tuple[float, Sequence[Sequence[int]]]:
+def omikuji(train: str, test: Any, threads: int, **changes: Any) -> tuple[float, Sequence[Sequence[int]]]:
     """Its clock includes reading the file, which it offers no way to leave out."""
     import omikuji
 
+    settings = omikuji.Model.default_hyper_param()
+    for name, value in changes.items():
+        setattr(settings, name, value)
     start = time.perf_counter()
-    model = omikuji.Model.train_on_data(train, n_threads=threads)
+    model = omikuji.Model.train_on_data(train, settings, n_threads=threads)
     seconds = time.perf_counter() - start
     model.densify_weights(0.05)
     pairs = (list(zip(row.indices.tolist(), row.data.tolist(), strict=True)) for row in test)
@@ -69,9 +73,24 @@ def napkinxc(train: str, test: Any, threads: int) -> tuple[float, Sequence[Seque
         return time.perf_counter() - start, model.predict(test, top_k=K)
 
 
+def linearsvc(train: str, test: Any, threads: int) -> tuple[float, Sequence[Sequence[int]]]:
+    """One classifier for each label, so it suits a few thousand labels at most."""
+    from sklearn.svm import LinearSVC
+
+    x, y = read(train)
+    y, scores, seconds = y.tocsc(), np.full((test.shape[0], y.shape[1]), -np.inf, np.float32), 0.0
+    for label in np.flatnonzero(y.getnnz(axis=0)):
+        start = time.perf_counter()
+        model = LinearSVC(random_state=0).fit(x, y[:, label].toarray().ravel())
+        seconds += time.perf_counter() - start
+        scores[:, label] = model.decision_function(test)
+    return seconds, np.argsort(-scores, axis=1)[:, :K].tolist()
+
+
 def main() -> None:
     peer, train, test, output, threads = sys.argv[1:]
-    trainer = {"omikuji": omikuji, "pecos": pecos, "napkinxc": napkinxc}[peer]
+    bonsai = partial(omikuji, cluster_k=100, cluster_balanced=False, max_depth=3)
+    trainer = {"omikuji": omikuji, "bonsai": bonsai, "pecos": pecos, "napkinxc": napkinxc, "linearsvc": linearsvc}[peer]
     seconds, rankings = trainer(train, read(test)[0], int(threads))
     np.savez(output, seconds=seconds, ids=[[*ranking, *[-1] * (K - len(ranking))] for ranking in rankings])
 
