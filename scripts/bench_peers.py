@@ -51,7 +51,8 @@ def prepare(folder: Path, scratch: Path) -> tuple[list[Path], list[Path]]:
             path.write_bytes(gzip.decompress((folder / f"{path.stem}.xmc.txt.gz").read_bytes()))
         return plain, plain
     texts = [folder / f"{folder.name}.train", folder / f"{folder.name}.valid"]
-    dataset = load_files(str(texts[0]), str(texts[1]), cache=False)
+    plain_words = {"word_pieces": False, "fold_marks": False, "mend_typos": False, "start_weight": 0}
+    dataset = load_files(str(texts[0]), str(texts[1]), cache=False, **plain_words)
     labels = max(dataset.num_labels, int(dataset.val.labels.ids.max()) + 1)
     for path, part in zip(plain, (dataset.train, dataset.val), strict=True):
         write_sparse(path, [part], dataset, labels)

@@ -7,9 +7,15 @@ defaults:
   - override /loss: lk
   - override /head: fused
 
-rerank: none # The experiment measures the loss alone.
+rerank: none # The experiment measures the loss alone, on plain words.
+data:
+  word_pieces: false
+  fold_marks: false
+  mend_typos: false
+  start_weight: 0
 model:
   dim: 384
+  bias: false
 trainer:
   max_epochs: 4
   check_val_every_n_epoch: 2

@@ -7,11 +7,15 @@ defaults:
   - override /loss: lk
   - override /head: fused
 
-rerank: none # The experiment measures the loss alone.
+rerank: none # The experiment measures the loss alone, on plain words.
 data:
   task: hypernym
   use_label_texts: true
   batch_size: 256
+  word_pieces: false
+  fold_marks: false
+  mend_typos: false
+  start_weight: 0
 model:
   name: sentence-transformers/all-MiniLM-L6-v2
 head:
