@@ -2,7 +2,10 @@
 
 Makes the same seeded runs with this checkout and with another, such as a `git worktree` of the last release. Their loss
 curves, metrics, final weights and optimiser state must agree bit for bit. The two take turns, so that a drift in the
-machine's speed hits both alike.
+machine's speed hits both alike. Against a release whose defaults for text were others, switch the new ones off:
+
+    --for-text rerank=none model.bias=false data.word_pieces=false data.fold_marks=false data.mend_typos=false \\
+        data.start_weight=0
 """
 
 import argparse
@@ -68,19 +71,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
     parser.add_argument("--rounds", type=int, default=1, help="runs of each kind; the times are medians")
-    parser.add_argument("--also", nargs="*", default=[], help="overrides for this checkout alone")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--for-text", nargs="*", default=[], help="overrides for this checkout's runs on text")
     arguments = parser.parse_args()
     print("| Run | Values compared | Differences | ms a step, other | ms a step, this | Ratio |\n" + "|---" * 6 + "|")
     differences = []
     with tempfile.TemporaryDirectory() as scratch:
         write_texts(Path(scratch, "rows.txt"))
-        for name, overrides in RUNS.items():
-            seconds = []
+        for name in arguments.runs:
+            overrides, seconds = RUNS[name].split(), []
+            own_overrides = overrides + (arguments.for_text if RUNS[name].startswith(TEXT) else [])
             for turn in range(arguments.rounds):
-                old, old_step = train(arguments.other.resolve(), overrides.split(), Path(scratch, f"old {name} {turn}"))
-                new, new_step = train(
-                    THIS_CHECKOUT, overrides.split() + arguments.also, Path(scratch, f"new {name} {turn}")
-                )
+                old, old_step = train(arguments.other.resolve(), overrides, Path(scratch, f"old {name} {turn}"))
+                new, new_step = train(THIS_CHECKOUT, own_overrides, Path(scratch, f"new {name} {turn}"))
                 seconds.append((old_step, new_step))
             changed = [f"{name}: {key}" for key, value in old.items() if not np.array_equal(value, new.get(key))]
             differences += changed
