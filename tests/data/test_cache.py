@@ -1,6 +1,7 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from tests.data.written import SAMPLES, lists, write
 from topk_train.data import cache, files
 from topk_train.data.files import load_files
 from topk_train.data.root import data_root
+from topk_train.ragged import Ragged
 
 ROWS = "__label__tea green\n__label__ink black\n"
 
@@ -95,3 +97,12 @@ def test_of_several_that_start_at_once_one_parses(builds):
     with ThreadPoolExecutor(3) as pool:
         assert len(set(pool.map(rank, range(3)))) == 1
     assert len(builds) == 1
+
+
+def test_ids_exclusions_and_the_reading_are_kept(tmp_path):
+    path = write(tmp_path, '{"id": 7, "text": "green", "label": "tea"}\n{"id": "7", "text": "blue", "label": "ink"}\n')
+    fresh = load_files(path, val=path, cache=False)
+    train = replace(fresh.train, excluded=Ragged.from_lists([[0], []]))
+    again = cache.cached(lambda: replace(fresh, train=train, reading={"format": "jsonl"}), [path], "own")
+    swapped = again.train.take(np.array([1, 0]))
+    assert (again.reading, swapped.ids, lists(swapped.excluded)) == ({"format": "jsonl"}, ["7", 7], [[], [0]])

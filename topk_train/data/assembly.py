@@ -23,6 +23,7 @@ from topk_train.data.featurizers.tensor import TensorFeaturizer
 from topk_train.data.featurizers.text import TextFeaturizer
 from topk_train.data.label_set import LabelSet
 from topk_train.data.reading.frames import Frame
+from topk_train.data.row_ids import RowIds
 from topk_train.data.rows import join_rows
 from topk_train.data.splitting import SplitOptions, sample, split_rows
 from topk_train.data.tensor_rows import TensorRows
@@ -149,7 +150,7 @@ def _join_inputs(parts: list[Any]) -> Any:
 
 def gather(chunks: Iterable[tuple[Path | str, Chunk]], like: Chunk | None = None) -> Chunk:
     """All the rows as one compact chunk. Their inputs must be of one kind, and of `like`'s."""
-    inputs, labels, keys = [], [], []
+    inputs, labels, keys, ids = [], [], [], []
     expected = like and _describe(like.inputs)
     progress = tqdm(desc="Reading", unit=" rows", unit_scale=True, delay=3, leave=False, disable=None)
     for path, chunk in chunks:
@@ -161,8 +162,11 @@ def gather(chunks: Iterable[tuple[Path | str, Chunk]], like: Chunk | None = None
         inputs.append(Texts.of(chunk.inputs) if isinstance(chunk.inputs, list) else chunk.inputs)
         labels.append(chunk.labels)
         keys.append(chunk.keys or ())
+        ids.append(chunk.ids or [None] * len(chunk))
     progress.close()
-    return Chunk(_join_inputs(inputs), LabelRows.join(labels), keys=list(chain.from_iterable(keys)) or None)
+    all_ids = list(chain.from_iterable(ids))
+    own_ids = all_ids if any(each is not None for each in all_ids) else None
+    return Chunk(_join_inputs(inputs), LabelRows.join(labels), own_ids, list(chain.from_iterable(keys)) or None)
 
 
 def _select(rows: Chunk, keep: np.ndarray) -> Chunk:
@@ -174,7 +178,8 @@ def _select(rows: Chunk, keep: np.ndarray) -> Chunk:
         inputs = replace(inputs, rows=inputs.rows.take(places))
     else:
         inputs = inputs.select(keep) if isinstance(inputs, Texts | TensorRows) else inputs[keep]  # type: ignore[call-overload]
-    return Chunk(inputs, replace(rows.labels, rows=rows.labels.rows.take(places)))
+    ids = rows.ids and [rows.ids[place] for place in places.tolist()]
+    return Chunk(inputs, replace(rows.labels, rows=rows.labels.rows.take(places)), ids)
 
 
 def _earlier_featurizer(start: ModelStart | None, inputs: RawInputs) -> Any:
@@ -278,7 +283,8 @@ def assemble(
     def to_split(rows: Chunk) -> Split:
         features = train_features if rows is train else featurizer.transform(rows.inputs)
         texts = rows.inputs.texts if isinstance(rows.inputs, ColumnRows) else rows.inputs
-        return Split(features, label_set.encode(rows.labels), texts=texts if isinstance(texts, Texts) else None)
+        texts, ids = texts if isinstance(texts, Texts) else None, None if rows.ids is None else RowIds.of(rows.ids)
+        return Split(features, label_set.encode(rows.labels), texts=texts, ids=ids)
 
     splits = [to_split(rows) for rows in (train, val, test) if rows is not None]
     return Dataset(

@@ -19,21 +19,24 @@ from topk_train.data.dataset import Dataset, Split
 from topk_train.data.features import Features
 from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.root import data_root
+from topk_train.data.row_ids import RowIds
 from topk_train.data.texts import Texts
 from topk_train.ragged import Ragged
 
 logger = logging.getLogger(__name__)
 
-VERSION = 2  # Raise it when the layout changes, or when the same files would give another dataset.
+VERSION = 3  # Raise it when the layout changes, or when the same files would give another dataset.
 _SPLITS = ("train", "val", "test")
-_SCALARS = ("kind", "num_labels", "num_features", "fingerprint")
+_SCALARS = ("kind", "num_labels", "num_features", "fingerprint", "reading")
 
 
 def _parts(dataset: Dataset) -> Iterator[tuple[str, Any]]:
     """Each array-backed part of a dataset, or None where it has none, with the name that its files get."""
     for name in _SPLITS:
         if (split := getattr(dataset, name)) is not None:
-            yield from ((f"{name}_{part}", getattr(split, part)) for part in ("labels", "texts"))
+            yield from ((f"{name}_{part}", getattr(split, part)) for part in ("labels", "texts", "excluded"))
+            ids = split.ids
+            yield f"{name}_ids", ids if ids is None or isinstance(ids, RowIds) else RowIds.of(ids)
             yield from ((f"{name}_{part}", getattr(split.features, part)) for part in ("bags", "dense"))
     yield "label_names", None if dataset.label_names is None else Texts.of(dataset.label_names)
     yield "label_texts", dataset.label_texts
@@ -73,7 +76,9 @@ def _load(folder: Path, contents: list[str]) -> Dataset | None:
     def split(name: str) -> Any:
         features = Features(part(f"{name}_bags", Ragged), part(f"{name}_dense", lambda array: array))
         labels = part(f"{name}_labels", Ragged)
-        return None if labels is None else Split(features, labels, texts=part(f"{name}_texts", Texts))
+        texts, ids = part(f"{name}_texts", Texts), part(f"{name}_ids", RowIds)
+        excluded = part(f"{name}_excluded", Ragged)
+        return None if labels is None else Split(features, labels, texts=texts, ids=ids, excluded=excluded)
 
     names, label_bags = part("label_names", Texts), part("label_bags", Ragged)
     return Dataset(

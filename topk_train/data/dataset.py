@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,12 +21,16 @@ class Split:
         labels: Each row's true label ids, which are distinct. A row may have none.
         p: Each row's true label distribution, as ids with probabilities. Only generated data knows it.
         texts: Each row's raw text, if it has one.
+        ids: Each row's own id, if its file gave any: a string, a number, or None for a row without one.
+        excluded: The label ids that must not be ranked for each row, such as the items that a user has seen.
     """
 
     features: Features
     labels: Ragged
     p: Ragged | None = None
     texts: Sequence[str] | None = None
+    ids: Sequence[Any] | None = None
+    excluded: Ragged | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -38,6 +42,8 @@ class Split:
             self.labels.take(rows),
             None if self.p is None else self.p.take(rows),
             None if self.texts is None else [self.texts[row] for row in rows],
+            None if self.ids is None else [self.ids[row] for row in rows],
+            None if self.excluded is None else self.excluded.take(rows),
         )
 
 
@@ -61,6 +67,7 @@ class Dataset:
         label_names: Each label's name, by id. None if every label's name is its id.
         label_texts: A description of each label, if any were given.
         label_features: The features of `label_texts`.
+        reading: How the files were read, as JSON. None for data that came from no file.
 
     Example:
         >>> from topk_train.data.in_memory import from_arrays
@@ -70,7 +77,7 @@ class Dataset:
         (['ink', 'tea'], [1, 0, 1], [1, 2])
     """
 
-    kind: Literal["text", "sparse", "dense", "image", "tensor"]
+    kind: Literal["text", "sparse", "dense", "image", "tensor", "history"]
     train: Split
     val: Split
     test: Split | None
@@ -81,6 +88,7 @@ class Dataset:
     label_names: Sequence[str] | None = None
     label_texts: Sequence[str] | None = None
     label_features: Features | None = None
+    reading: dict[str, Any] | None = None
 
     @cached_property
     def label_counts(self) -> np.ndarray:
