@@ -1,5 +1,6 @@
 """`model.json`: a saved model's format version, its settings, and the size and checksum of each of its files."""
 
+import hashlib
 import json
 import zlib
 from pathlib import Path
@@ -37,6 +38,12 @@ def write_manifest(folder: Path, settings: dict[str, Any]) -> None:
     }
     header = {"format": FORMAT_NAME, "format_version": FORMAT_VERSION, "written_by": __version__}
     (folder / MANIFEST_FILE).write_text(json.dumps({**header, **settings, "files": files}, indent=1) + "\n", "utf-8")
+
+
+def identity_of(manifest: dict[str, Any]) -> str:
+    """Twelve hexadecimal digits that change with the model's settings and with the checksum of any of its files."""
+    content = {key: value for key, value in manifest.items() if key != "written_by"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _parse(folder: Path) -> dict[str, Any]:

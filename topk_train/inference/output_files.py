@@ -145,7 +145,7 @@ class PredictionWriter:
             self._file.write(orjson.dumps(head | prediction.to_json(), default=str, option=orjson.OPT_APPEND_NEWLINE))
 
     def _cells(self, prediction: Prediction) -> list[Any]:
-        lists = [values for values in prediction.to_json().values() if isinstance(values, list)]
+        lists = [values for values in (prediction.labels, prediction.scores, prediction.probabilities) if values]
         cells = [cell for place in zip(*lists, strict=True) for cell in place]
         return cells + [None] * (len(self._columns) - len(cells))
 

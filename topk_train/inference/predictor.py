@@ -40,18 +40,22 @@ class Prediction:
         probabilities: For each label, the calibrated probability that it is a true one; None unless asked for.
         blind: Whether the row had no word or feature that the model knows. The labels are then the commonest ones,
             and their scores and probabilities are their shares of the training rows. Only a bag with a bias says so.
+        names: Each label's text, where the model has label texts; "" for a label that has none.
+        reasons: For each label, why it was suggested; None unless asked for. See `Predictor.predict`.
     """
 
     labels: list[str]
     scores: list[float]
     probabilities: list[float] | None = None
     blind: bool = False
+    names: list[str] | None = None
+    reasons: list[dict[str, Any]] | None = None
 
     def to_json(self) -> dict[str, Any]:
         """The fields that are set, as JSON values."""
         fields: dict[str, Any] = {"labels": self.labels, "scores": self.scores}
-        if self.probabilities is not None:
-            fields["probabilities"] = self.probabilities
+        optional = {"probabilities": self.probabilities, "names": self.names, "reasons": self.reasons}
+        fields |= {name: values for name, values in optional.items() if values is not None}
         return fields | {"blind": True} if self.blind else fields
 
 
@@ -263,7 +267,7 @@ class Predictor:
                 elif reference_depth:
                     predictions[row] = self._confident_prediction(scores, ids, top_scores[place], query, calibration)
                 else:
-                    predictions[row] = Prediction(self.names_of(ids), scores.tolist())
+                    predictions[row] = self._prediction(ids, scores)
         return predictions
 
     def blind_rows(self, hidden: np.ndarray) -> np.ndarray:
@@ -273,7 +277,7 @@ class Predictor:
     def _blind_prediction(self, shares: np.ndarray, ids: np.ndarray, query: Query) -> Prediction:
         """With no evidence, a label's probability is its share of the training rows, which is its score."""
         kept = shares >= (query.threshold or 0)
-        prediction = Prediction(self.names_of(ids[kept]), shares[kept].tolist(), blind=True)
+        prediction = replace(self._prediction(ids[kept], shares[kept]), blind=True)
         return replace(prediction, probabilities=shares[kept].tolist()) if query.probabilities else prediction
 
     def rerank(self, hidden: np.ndarray, *, exact: bool = False) -> list[RowRanking] | None:
@@ -299,10 +303,18 @@ class Predictor:
         if query.variable_size:
             kept &= scores > top_scores[min(query.k, len(top_scores) - 1)] + L4_LINK_MARGIN
         if not query.probabilities or calibration is None:
-            return Prediction(self.names_of(ids[kept]), scores[kept].tolist())
+            return self._prediction(ids[kept], scores[kept])
         probabilities = calibration.probabilities(scores, top_scores)
         kept &= probabilities >= (query.threshold or 0)
-        return Prediction(self.names_of(ids[kept]), scores[kept].tolist(), probabilities[kept].tolist())
+        return self._prediction(ids[kept], scores[kept], probabilities[kept].tolist())
+
+    def _prediction(self, ids: np.ndarray, scores: np.ndarray, probabilities: list[float] | None = None) -> Prediction:
+        return Prediction(self.names_of(ids), scores.tolist(), probabilities, names=self.texts_of(ids))
+
+    def texts_of(self, ids: np.ndarray) -> list[str] | None:
+        """The texts of the labels in these rows of the model's table, or None if the model has no label texts."""
+        texts = self.model.label_texts
+        return None if texts is None else [texts[label] for label in ids.tolist()]
 
     def names_of(self, ids: np.ndarray) -> list[str]:
         """The names of the labels in these rows of the model's table."""

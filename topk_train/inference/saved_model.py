@@ -1,14 +1,18 @@
 """A trained model as one folder: written atomically, free of pickle, and loaded through memory maps."""
 
+import copy
 import shutil
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import asdict, dataclass
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
+from safetensors import numpy as numpy_files
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -18,12 +22,20 @@ from topk_train.errors import UserError
 from topk_train.inference.calibration import Calibration
 from topk_train.inference.index import LabelIndex
 from topk_train.inference.label_names import LabelNames, write_label_names
-from topk_train.inference.manifest import MANIFEST_FILE, damaged, is_saved_model, read_manifest, write_manifest
+from topk_train.inference.manifest import (
+    MANIFEST_FILE,
+    damaged,
+    identity_of,
+    is_saved_model,
+    read_manifest,
+    write_manifest,
+)
 from topk_train.inference.second_stage import SecondStage
 from topk_train.models.encoder import Encoder, build_encoder
 from topk_train.ownership import check_replaceable
 
 ENCODER_FILE, LABELS_FILE, NAMES_FILE = "encoder.safetensors", "labels.safetensors", "label_names.jsonl"
+TEXTS_FILE, HISTORY_FILE = "label_texts.jsonl", "history.safetensors"
 FEATURIZER_FOLDER, SECOND_STAGE_FOLDER = "featurizer", "second_stage"
 
 AllowedImports: TypeAlias = bool | Collection[str]
@@ -49,6 +61,11 @@ class SavedModel:
         calibration: Turns scores into probabilities, if validation rows were there to fit it.
         device: Where the encoder and exact search run.
         second_stage: Orders the best labels anew, by more evidence; None if the first stage answers alone.
+        label_texts: What each label is called in words, or None. A label without a text has "".
+        reading: How the training files were read, as JSON values, so that later files are read alike.
+        history: Named arrays that a run which continues this model needs. Answers do not depend on them.
+        subsets: The ascending label ids of each named subset, for `only`.
+        threshold: The probability under which labels are dropped, unless a query gives its own; or None.
     """
 
     encoder: Encoder
@@ -63,6 +80,25 @@ class SavedModel:
     calibration: Calibration | None
     device: torch.device
     second_stage: SecondStage | None = None
+    label_texts: Sequence[str] | None = None
+    reading: dict[str, Any] = field(default_factory=dict)
+    history: Mapping[str, np.ndarray] = field(default_factory=dict)
+    subsets: Mapping[str, np.ndarray] = field(default_factory=dict)
+    threshold: float | None = None
+
+    def changed(self, **attributes: Any) -> Self:
+        """A copy with other values for some attributes, which shares the rest."""
+        model = copy.copy(self)
+        vars(model).update(attributes)
+        vars(model).pop("identity", None)
+        return model
+
+    @cached_property
+    def identity(self) -> str:
+        """A short digest of the model's saved form. A model that has none yet is written to a temporary folder."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(Path(folder, "model"))
+            return identity_of(read_manifest(Path(folder, "model")))
 
     @property
     def is_calibrated(self) -> bool:
@@ -94,6 +130,11 @@ class SavedModel:
             index=self.index,
             calibration=self.calibration,
             second_stage=self.second_stage,
+            label_texts=self.label_texts,
+            reading=self.reading,
+            history=self.history,
+            subsets=self.subsets,
+            threshold=self.threshold,
         )
 
 
@@ -133,6 +174,7 @@ def save_model(
     index: LabelIndex,
     calibration: Calibration | None,
     second_stage: SecondStage | None = None,
+    **more: Any,
 ) -> None:
     """Write a model into `folder`, atomically. The other arguments are the attributes of `SavedModel`.
 
@@ -147,6 +189,12 @@ def save_model(
     with atomic_folder(folder) as draft:
         if label_names is not None:
             labels["name_offsets"] = torch.from_numpy(write_label_names(draft / NAMES_FILE, label_names))
+        if more.get("label_texts") is not None:
+            labels["text_offsets"] = torch.from_numpy(write_label_names(draft / TEXTS_FILE, more["label_texts"]))
+        labels |= {f"subset.{name}": torch.tensor(ids) for name, ids in more.get("subsets", {}).items()}
+        if more.get("history"):
+            history = {name: np.ascontiguousarray(array) for name, array in more["history"].items()}
+            numpy_files.save_file(history, draft / HISTORY_FILE)
         save_file(labels, draft / LABELS_FILE)
         save_file(_unshared_state(encoder), draft / ENCODER_FILE)
         settings = {
@@ -159,6 +207,8 @@ def save_model(
             "index": index.save(draft),
             "calibration": None if calibration is None else asdict(calibration),
             "second_stage": None if second_stage is None else second_stage.save(draft / SECOND_STAGE_FOLDER),
+            "reading": more.get("reading", {}),
+            "threshold": more.get("threshold"),
         }
         write_manifest(draft, settings)
         # safetensors may write for the owner alone, and a server often runs as another user.
@@ -216,6 +266,13 @@ def _assemble(folder: Path, manifest: dict[str, Any], encoder: Encoder, device: 
         calibration=None if fitted is None else Calibration(tuple(fitted["weights"]), fitted["bias"], fitted["rows"]),
         device=device,
         second_stage=second_stage and SecondStage.load(folder / SECOND_STAGE_FOLDER, second_stage),
+        label_texts=LabelNames(folder / TEXTS_FILE, labels["text_offsets"].numpy())
+        if "text_offsets" in labels
+        else None,
+        reading=dict(manifest.get("reading", {})),
+        history=numpy_files.load_file(folder / HISTORY_FILE) if HISTORY_FILE in manifest["files"] else {},
+        subsets={key[7:]: ids.numpy() for key, ids in labels.items() if key.startswith("subset.")},
+        threshold=manifest.get("threshold"),
     )
 
 
@@ -255,6 +312,7 @@ def load_model(
         raise
     except (KeyError, TypeError, ValueError, RuntimeError, SafetensorError, FileNotFoundError) as error:
         raise damaged(folder, f"its files do not fit {MANIFEST_FILE} ({_in_one_line(error)})") from error
+    vars(model)["identity"] = identity_of(manifest)
     model.encoder.to(device)
     if hasattr(model.featurizer, "to"):  # It runs a frozen network.
         model.featurizer.to(device)

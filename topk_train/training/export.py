@@ -54,5 +54,7 @@ def export_model(
         index=index,
         calibration=fit_calibration(validated.scores, hits),
         device=module.device,
+        label_texts=dataset.label_texts,
+        reading=dataset.reading,
     )
     return model, replace(result, metrics=metrics, index=index.description)
