@@ -14,7 +14,7 @@ PACKAGE = Path(topk_train.__file__).parent
 LAYERS = [
     *("__main__", "cli", "estimator", "server", "reports", "training", "inference", "models", "data"),
     *("theory", "losses", "metrics", "parallel", "kernels"),
-    *("ragged", "plugins", "ownership", "atomic", "errors", "aliases"),
+    *("ragged", "plugins", "ownership", "atomic", "locks", "errors", "aliases"),
 ]
 LIBRARY_USERS = {
     "hydra": {"cli"},

@@ -1,7 +1,8 @@
 """Writes that leave either the old content or the new, whenever the process dies.
 
 Content is written to a hidden draft beside its destination, and renamed when it is complete. These functions replace
-whatever is at the destination, so callers first ask `topk_train.ownership` whether it is ours.
+whatever is at the destination, so callers first ask `topk_train.ownership` whether it is ours. A draft that a killed
+process has left is removed by the next write to the same destination.
 """
 
 import ctypes
@@ -11,11 +12,14 @@ import secrets
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from topk_train.locks import holding
 
 # No user would choose these endings, so a file that has one is ours to remove.
 DRAFT_SUFFIX = ".topk_train-draft"
+DRAFT_LOCK_SUFFIX = ".topk_train-writing"
 PREVIOUS_SUFFIX = ".topk_train-previous"
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD of Linux, and the flag that swaps on both Linux and macOS.
 
@@ -31,39 +35,63 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _new_draft(path: Path) -> Path:
+def _remove(draft: Path) -> None:
+    if draft.is_dir():
+        shutil.rmtree(draft, ignore_errors=True)
+    else:
+        draft.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(path: Path) -> None:
+    """Remove the drafts of `path` whose writers have died. One that is still being written has its lock held."""
+    for lock in path.parent.glob(f".{glob.escape(path.name[:48])}.*{DRAFT_LOCK_SUFFIX}"):
+        with suppress(OSError), holding(lock) as is_locked:
+            if is_locked:
+                _remove(lock.with_suffix(DRAFT_SUFFIX))
+
+
+@contextmanager
+def scratch_path(path: Path) -> Iterator[Path]:
+    """Yield an unused hidden path beside `path`. What is there after the block is removed.
+
+    If the process is killed, the next call for the same `path` removes it.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name:.48}.{secrets.token_hex(4)}{DRAFT_SUFFIX}")
+    _remove_abandoned_drafts(path)
+    with ExitStack() as stack:
+        while True:
+            draft = path.with_name(f".{path.name:.48}.{secrets.token_hex(4)}{DRAFT_SUFFIX}")
+            with suppress(BlockingIOError):  # Another writer took the new lock for an abandoned one.
+                stack.enter_context(holding(draft.with_suffix(DRAFT_LOCK_SUFFIX)))
+                break
+        stack.callback(_remove, draft)
+        yield draft
 
 
 def remove_drafts(folder: Path, name: str | None = None) -> None:
-    """Remove the drafts that killed processes left in `folder`: those of the destination `name`, or else all.
+    """Remove the drafts in `folder`, also where it has no locks: those of the destination `name`, or else all.
 
     The caller must be the only writer of these destinations.
     """
-    for draft in folder.glob(f".{'*' if name is None else glob.escape(name[:48]) + '.*'}{DRAFT_SUFFIX}"):
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
-        else:
-            draft.unlink(missing_ok=True)
+    for suffix in (DRAFT_SUFFIX, DRAFT_LOCK_SUFFIX):
+        for draft in folder.glob(f".{'*' if name is None else glob.escape(name[:48]) + '.*'}{suffix}"):
+            _remove(draft)
 
 
 def remove_folder(path: Path) -> None:
     """Remove a folder of ours. It is renamed first, so that a half-deleted one is never mistaken for a whole one."""
-    shutil.rmtree(path.rename(_new_draft(path)), ignore_errors=True)
+    with scratch_path(path) as draft:
+        path.rename(draft)
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a sibling path to write, which replaces `path` if the block succeeds. A symbolic link is followed."""
     path = path.resolve()
-    draft = _new_draft(path)
-    try:
+    with scratch_path(path) as draft:
         yield draft
         sync(draft)
         os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -109,19 +137,17 @@ def publish_folder(draft: Path, path: Path) -> None:
         os.replace(path, previous)
         os.replace(draft, path)
     sync(path.parent)
-    for replaced in (draft, previous):
-        if replaced.exists():
-            remove_folder(replaced)
+    _remove(draft)  # After an exchange, it holds the old content.
+    if previous.exists():
+        with scratch_path(path) as discarded:
+            previous.rename(discarded)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty sibling folder to fill, which replaces `path` if the block succeeds. A link is followed."""
     path = path.resolve()
-    draft = _new_draft(path)
-    draft.mkdir()
-    try:
+    with scratch_path(path) as draft:
+        draft.mkdir()
         yield draft
         publish_folder(draft, path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

@@ -3,20 +3,22 @@
 import itertools
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
+from topk_train.atomic import remove_drafts
 from topk_train.errors import UserError
+from topk_train.locks import holding
 from topk_train.ownership import begins_like, check_replaceable
 from topk_train.parallel.placement import is_requeued, slurm_job_id
 
 log = logging.getLogger(__name__)
 
 OUTPUTS = Path("outputs")
+LOCK_FILE = ".topk_train-lock"
 LOCK_WAIT_SECONDS = 3.0  # The ranks of a job that was just killed may take a moment to go.
 
 
@@ -61,24 +63,17 @@ def choose_folder(output_dir: object, resume: str | None, trial_folder: str | No
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    import fcntl
-
-    descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + LOCK_WAIT_SECONDS
-    try:
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    with ExitStack() as stack:
         while True:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise UserError(f"another job is writing to {folder}; stop it, or set another output_dir") from None
-                time.sleep(0.1)
-                continue
-            except OSError:
-                pass  # Some network file systems have no locks.
-            break
+            with suppress(BlockingIOError):
+                stack.enter_context(holding(folder / LOCK_FILE))
+                break
+            if time.monotonic() > deadline:
+                raise UserError(f"another job is writing to {folder}; stop it, or set another output_dir")
+            time.sleep(0.1)
+        remove_drafts(folder, "model")  # It may be as large as the model, so it goes before the run needs the space.
         yield
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager
@@ -89,10 +84,10 @@ def claim(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"cannot make the folder {folder}: {error.strerror}; set another output_dir") from error
-    with nullcontext() if sys.platform == "win32" else _locked(folder):
-        try:
+    try:
+        with _locked(folder):
             yield
-        finally:
-            if is_ours:
-                with suppress(OSError):  # It is not empty.
-                    folder.rmdir()
+    finally:
+        if is_ours:
+            with suppress(OSError):  # It is not empty.
+                folder.rmdir()
