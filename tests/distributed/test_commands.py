@@ -44,7 +44,10 @@ def test_a_mistake_that_every_rank_meets_is_one_message(tmp_path):
     output = finished(
         [*TRAIN, "data=files", "data.train=absent.csv", "trainer.devices=2", "device=cpu"], tmp_path, code=1
     )
-    assert output.startswith("error: ") and "absent.csv" in output and output.count("\n") == 1
+    device, message = output.splitlines()
+    assert (
+        device == "Device: cpu, for the first of 2 ranks." and message.startswith("error: ") and "absent.csv" in message
+    )
     assert not list(tmp_path.glob("outputs/*"))
 
 

@@ -1,6 +1,7 @@
 """Joins this process to the job that a launcher has started, and picks its device."""
 
 import itertools
+import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from topk_train.errors import UserError
 from topk_train.parallel.launcher import FOLDER_VARIABLE
 from topk_train.parallel.placement import LOOPBACK, Placement, check_placement, find_placement, meeting_point
 from topk_train.parallel.ranks import Ranks
+
+log = logging.getLogger(__name__)
 
 _stores: dict[Placement, dist.Store] = {}
 _store_prefixes = itertools.count()  # A process may join several jobs in turn, and no two may share keys in the store.
@@ -57,11 +60,59 @@ def is_lost_contact(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))
 
 
+def _why_no_gpu() -> str:
+    if torch.version.cuda is None and torch.version.hip is None:
+        return f"torch {torch.__version__} is a build for CPUs"
+    return f"torch {torch.__version__} finds no GPU; the driver may be too old for it"
+
+
+def choose_device(name: str) -> torch.device:
+    """Return the device that the setting `device=name` stands for; `auto` is a GPU if there is one.
+
+    No GPU is touched, and `cuda` gets no index: which GPU is a rank's own is for `join_job` to say.
+    """
+    if name == "auto":
+        is_in_gpu_job = any(os.environ.get(variable) for variable in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS"))
+        if is_in_gpu_job and not torch.cuda.is_available():
+            raise UserError(
+                f"Slurm has given this job GPUs, but {_why_no_gpu()}. Install a build of torch for this node's driver, "
+                "or set device=cpu"
+            )
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        if device.type != "cuda":
+            return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+        raise UserError(f"cannot use device {name!r} ({str(error).splitlines()[0]}); try device=cpu") from error
+    if (device.index or 0) >= (count := torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        cause = f"there are only {count} GPU(s)" if count else _why_no_gpu()
+        raise UserError(f"cannot use device {name!r} ({cause}); try device=cpu")
+    return device
+
+
+def _log_device(device: torch.device, placement: Placement | None) -> None:
+    text = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+    if placement is not None and placement.size > 1:
+        text += f", for the first of {placement.size} ranks"
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    seems_to_have_gpu = os.path.exists("/dev/nvidiactl") if listed is None else listed not in ("", "-1", "NoDevFiles")
+    if device.type == "cpu" and seems_to_have_gpu and not torch.cuda.is_available():
+        log.warning("Device: %s. This machine seems to have a GPU, but %s.", text, _why_no_gpu())
+    else:
+        log.info("Device: %s.", text)
+
+
 def own_gpu(device: torch.device, placement: Placement | None, visible: int) -> torch.device:
     """Return the GPU that this rank should use, given the configured `device` and the number of `visible` GPUs."""
     if placement is None or placement.size == 1:
         return torch.device("cuda", device.index or 0)
     if placement.launcher == "srun" and visible == 1:  # `--gpus-per-task=1` shows each task its own GPU alone.
+        if placement.local_rank == 1:
+            log.warning(
+                "Each task sees one GPU only, so NCCL may fail, or copy through main memory. Add --gpu-bind=none to "
+                "srun, or ask for --gpus-per-node."
+            )
         return torch.device("cuda", 0)
     if device.index:
         raise UserError(f"device={device} is one GPU; for several ranks, choose GPUs with CUDA_VISIBLE_DEVICES")
@@ -98,6 +149,8 @@ def join_job(
     check_placement(placement, devices, nodes)
     if device.type == "cuda":
         torch.cuda.set_device(device := own_gpu(device, placement, torch.cuda.device_count()))
+    if placement is None or placement.rank == 0:
+        _log_device(device, placement)
     if placement is None or placement.size == 1 or has_group:
         yield Ranks.world(), device
         return

@@ -130,10 +130,16 @@ def _reading(folder: Path) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
+    except (FileNotFoundError, NotADirectoryError, SafetensorError, LookupError, TypeError, ValueError) as error:
         raise UserError(
             f"the checkpoint {folder} is damaged ({type(error).__name__}: {error}). Move it away, and resume=auto "
             "continues from the one before it, or else from the start"
+        ) from error
+    except (MemoryError, OSError, RuntimeError) as error:  # torch raises the last when an allocation or a map fails.
+        cause = str(error).partition("\n")[0] or "out of memory"
+        raise UserError(
+            f"cannot load the checkpoint {folder} ({cause}). It shows no sign of damage, so keep it. If memory ran "
+            "out, free some, or resume on more ranks with strategy=sharded"
         ) from error
 
 
