@@ -19,6 +19,7 @@ from topk_train.reports.html import write_report
 from topk_train.reports.html.chart import MOST_POINTS, line_chart, ticks
 from topk_train.training.callbacks.sample import Sample
 from topk_train.training.result import RunResult
+from topk_train.training.wandb_charts import _prediction_rows
 
 CONFIG = {"k": 2, "loss": {"name": "lk"}, "model": {"kind": "bag"}, "head": {"name": "dense"}}
 METRICS = {"train/seconds": 1.0, "train/steps": 4, "train/best_step": 2, "val/top2_error": 0.5, "val/rows": 4}
@@ -56,6 +57,16 @@ def test_errors_buckets_and_mistakes_match_a_count_by_hand(tmp_path):
     ]
     assert rows_of(page, "mistakes") == [["2", "0 0", "(a label unknown to the model)", "3 0"]]
     assert 'id="regions"' not in page
+
+
+def test_a_label_is_shown_with_its_name(tmp_path):
+    result, dataset = made_up([[2]], [[0, 1, 2]], labels=3, names=["gnd:0", "gnd:1", "gnd:2"])
+    dataset = replace(dataset, label_texts=["Tea", "", "<Ink>"])
+    page = page_of(tmp_path, result, dataset)
+    assert rows_of(page, "mistakes") == [["0", "0 0", "<Ink> (gnd:2)", "Tea (gnd:0) gnd:1"]]
+    assert rows_of(page, "labels")[-1] == ["<Ink> (gnd:2)", "0", "1 of 1"]
+    result.samples["val"] = replace(result.samples["val"], scores=np.zeros((1, 3)))
+    assert _prediction_rows(result, dataset, "val", 2)[0][1:3] == [["<Ink> (gnd:2)"], ["Tea (gnd:0)", "gnd:1"]]
 
 
 def test_regions_and_regret_match_a_count_by_hand(tmp_path):

@@ -3,6 +3,7 @@ import logging
 import os
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import wandb
@@ -51,6 +52,7 @@ def test_without_a_login_a_job_trains_offline_and_resumes_its_run(service, tmp_p
 
     stopped, resumed = offline_runs(folder)
     assert stopped.run.run_id == resumed.run.run_id and (stopped.exit_code, resumed.exit_code) == (1, 0)
+    assert resumed.run.resume  # Or `wandb sync` would replace the first part with the second.
     assert resumed.config["optim.tables.lr"] == 0.5 and "optim" not in resumed.config
     *_, last, media = resumed.history
     assert (last[STEP], last["val/r@k"], last["test/r@3"]) == (10, *map(finish.metrics.get, ["val/r@3", "test/r@3"]))
@@ -60,6 +62,8 @@ def test_without_a_login_a_job_trains_offline_and_resumes_its_run(service, tmp_p
     assert sum(row[-1] for row in json.loads(table.read_text())["data"]) == round(7 * finish.metrics["test/r@3"])
     (model,) = [artifact for artifact in resumed.artifacts if artifact.type == "model"]
     assert "model.json" in [entry.path for entry in model.manifest.contents]
+    assert all(Path(entry.local_path).is_relative_to(folder / "model") for entry in model.manifest.contents)  # No copy.
+    assert json.loads(model.metadata).keys() == {"metrics"}
     assert "test/r@3" in (folder / "metrics.csv").read_text()
 
 

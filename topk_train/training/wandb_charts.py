@@ -6,6 +6,7 @@ from typing import Any
 
 from topk_train.data.dataset import Dataset
 from topk_train.training.result import RunResult
+from topk_train.training.shown_labels import shown_label
 
 SHOWN_ROWS = 200
 
@@ -21,10 +22,10 @@ def _curve(metrics: dict[str, float], pattern: str) -> list[list[float]]:
 
 
 def _prediction_rows(result: RunResult, dataset: Dataset, stage: str, k: int) -> list[list[Any]]:
-    sample, labels, names = result.samples[stage], getattr(dataset, stage).labels, dataset.label_names
+    sample, labels = result.samples[stage], getattr(dataset, stage).labels
 
     def named(ids: list[int]) -> list[str]:
-        return [names[label] if names and 0 <= label < len(names) else str(label) for label in ids]
+        return [shown_label(dataset, label) for label in ids]
 
     rows = []
     for place in range(0, len(sample.rows), -(-len(sample.rows) // SHOWN_ROWS)):

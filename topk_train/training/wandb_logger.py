@@ -55,8 +55,10 @@ class RunLogger(WandbLogger, Publisher):
 
         with self._survivable():
             if self.uploads_model and (self.folder / "model").is_dir():
-                artifact = wandb.Artifact(f"model-{self.run.id}", type="model", metadata=result.metrics)
-                artifact.add_dir(str(self.folder / "model"), skip_cache=True)
+                # wandb takes at most 100 keys at the top of the metadata, and a run may have more figures.
+                artifact = wandb.Artifact(f"model-{self.run.id}", type="model", metadata={"metrics": result.metrics})
+                # By default wandb first copies the model into the home folder, which on a cluster is often small.
+                artifact.add_dir(str((self.folder / "model").resolve()), skip_cache=True, policy="immutable")
                 self.run.log_artifact(artifact)
             self.run.log(charts(result, dataset, self.k, self.folder / "report.html"))
         self._close(exit_code=0)
@@ -99,7 +101,7 @@ def _start(mode: str, folder: Path, options: dict[str, Any]) -> Any:
         return wandb.init(mode=mode, **options)
     try:
         if wandb.login(prompt=False):
-            return wandb.init(mode="online", resume="allow", **options)
+            return wandb.init(mode="online", **options)
         cause = "not logged in; run `wandb login`, or set WANDB_API_KEY"
     except wandb.Error as error:
         cause = str(error).strip().partition("\n")[0]
@@ -146,6 +148,7 @@ def wandb_loggers(
         # Under the dotted keys that sweeps use; a nested config would show each swept setting twice.
         "config": {key: value for key, value in flatten(config) if not key.endswith("._target_")},
         "reinit": "finish_previous",
+        "resume": "allow",  # Offline too: `wandb sync` then adds a resumed job to its run, instead of replacing it.
         "settings": wandb.Settings(init_timeout=START_SECONDS, finish_timeout=60 * finish_minutes, quiet=True),
     }
     try:

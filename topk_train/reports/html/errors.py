@@ -63,7 +63,7 @@ def head_and_tail(ranked: RankedRows) -> Element:
     misses = columns["true"] - columns["hits"]
     worst: list[list[Content]] = [
         [
-            user_text(ranked.label_name(int(labels[columns["id"][index]])), 60),
+            user_text(ranked.label_name(int(labels[columns["id"][index]])), 120),
             f"{columns['train_rows'][index]:,}",
             f"{misses[index]:,} of {columns['true'][index]:,}",
         ]

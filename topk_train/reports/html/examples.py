@@ -47,7 +47,7 @@ def _input(split: Split, row: int) -> Element:
 
 def _labels(ranked: RankedRows, labels: np.ndarray, is_hit: np.ndarray) -> Element:
     chips = [
-        tag("span", user_text(ranked.label_name(label), 60), class_="label hit" if hit else "label")
+        tag("span", user_text(ranked.label_name(label), 120), class_="label hit" if hit else "label")
         for label, hit in zip(labels[:MOST_LABELS].tolist(), is_hit, strict=False)
     ]
     return tag("div", *chips, f"and {len(labels) - MOST_LABELS:,} more" if len(labels) > MOST_LABELS else None)

@@ -9,6 +9,7 @@ from topk_train.data.dataset import Dataset, Split
 from topk_train.metrics import find_hits
 from topk_train.ragged import Ragged
 from topk_train.training.callbacks.sample import Sample
+from topk_train.training.shown_labels import shown_label
 
 STAGE_NAMES = {"val": "validation", "test": "test"}
 
@@ -47,6 +48,4 @@ class RankedRows:
         return f"all {total:,} {name} rows" if count == total else f"{count:,} evenly spaced {name} rows of {total:,}"
 
     def label_name(self, label: int) -> str:
-        if label >= self.dataset.num_labels:
-            return "(a label unknown to the model)"
-        return str(label) if self.dataset.label_names is None else self.dataset.label_names[label]
+        return shown_label(self.dataset, label)
