@@ -62,7 +62,6 @@ class SavedModel:
         device: Where the encoder and exact search run.
         second_stage: Orders the best labels anew, by more evidence; None if the first stage answers alone.
         label_texts: What each label is called in words, or None. A label without a text has "".
-        reading: How the training files were read, as JSON values, so that later files are read alike.
         history: Named arrays that a run which continues this model needs. Answers do not depend on them.
         subsets: The ascending label ids of each named subset, for `only`.
         threshold: The probability under which labels are dropped, unless a query gives its own; or None.
@@ -81,7 +80,6 @@ class SavedModel:
     device: torch.device
     second_stage: SecondStage | None = None
     label_texts: Sequence[str] | None = None
-    reading: dict[str, Any] = field(default_factory=dict)
     history: Mapping[str, np.ndarray] = field(default_factory=dict)
     subsets: Mapping[str, np.ndarray] = field(default_factory=dict)
     threshold: float | None = None
@@ -131,7 +129,6 @@ class SavedModel:
             calibration=self.calibration,
             second_stage=self.second_stage,
             label_texts=self.label_texts,
-            reading=self.reading,
             history=self.history,
             subsets=self.subsets,
             threshold=self.threshold,
@@ -207,7 +204,6 @@ def save_model(
             "index": index.save(draft),
             "calibration": None if calibration is None else asdict(calibration),
             "second_stage": None if second_stage is None else second_stage.save(draft / SECOND_STAGE_FOLDER),
-            "reading": more.get("reading", {}),
             "threshold": more.get("threshold"),
         }
         write_manifest(draft, settings)
@@ -269,7 +265,6 @@ def _assemble(folder: Path, manifest: dict[str, Any], encoder: Encoder, device: 
         label_texts=LabelNames(folder / TEXTS_FILE, labels["text_offsets"].numpy())
         if "text_offsets" in labels
         else None,
-        reading=dict(manifest.get("reading", {})),
         history=numpy_files.load_file(folder / HISTORY_FILE) if HISTORY_FILE in manifest["files"] else {},
         subsets={key[7:]: ids.numpy() for key, ids in labels.items() if key.startswith("subset.")},
         threshold=manifest.get("threshold"),

@@ -55,6 +55,5 @@ def export_model(
         calibration=fit_calibration(validated.scores, hits),
         device=module.device,
         label_texts=dataset.label_texts,
-        reading=dataset.reading,
     )
     return model, replace(result, metrics=metrics, index=index.description)
