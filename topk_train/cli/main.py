@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from topk_train.cli.arguments import parse
+from topk_train.cli.local_trials import prepare_local_trials
 from topk_train.cli.run_folder import sweep_folder
 from topk_train.errors import UserError
 from topk_train.training.presets import CONF
@@ -66,7 +67,7 @@ def _run(arguments: list[str]) -> None:
                 raise
             failures.append(error)  # Hydra would first print the overrides, which only helps to tell trials apart.
 
-    sys.argv[1:] = [*line.flags, *line.overrides]
+    sys.argv[1:] = [*line.flags, *prepare_local_trials(line.overrides)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback.
     OmegaConf.register_new_resolver("sweep_folder", sweep_folder, replace=True)
     root = "config" if line.command == "train" else line.command

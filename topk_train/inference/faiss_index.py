@@ -16,9 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import faiss
 import numpy as np
 from safetensors.numpy import load_file, save_file
+
+from topk_train.models.faiss_import import import_faiss
+
+faiss: Any = import_faiss()
 
 CODES_FILE, PROJECTION_FILE = "index.faiss", "index.safetensors"
 FLAT_CODES_FILE = "unseen_labels.safetensors"
