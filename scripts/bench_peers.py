@@ -1,15 +1,15 @@
-"""Accuracy against time: topk_train with its defaults beside omikuji, PECOS and napkinXC, on the same files and cores.
+"""Accuracy against the time of the whole command: topk_train beside its peers, from the same raw files to test answers.
 
-DATA holds a folder for each set, with train.xmc.txt.gz and test.xmc.txt.gz, or fastText's NAME.train and NAME.valid.
-The methods take turns, and each figure is the median of the repeats.
-Results are added to OUTPUT/results.json as they come, so an interrupted run continues.
+DATA holds a folder for each set of benchmark_sets.py. The methods take turns, and each figure is the median of the
+repeats. Results are added to OUTPUT/results.json as they come, so an interrupted run continues; delete that file to
+measure changed code.
 """
 
 import argparse
-import gzip
 import itertools
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -19,145 +19,113 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from benchmark_sets import LARGE_SETS, SETS, files_of
 from peers import peer_python
 
-from topk_train.data.dataset import Dataset, Split
-from topk_train.data.files import load_files
-from topk_train.metrics import RankingMetrics, propensity_weights
+from topk_train.atomic import write_text
+from topk_train.data.rows import offsets_of
+from topk_train.metrics import RankingMetrics
 from topk_train.ragged import Ragged
 
-METRICS = ("p@1", "p@5", "r@5", "psp@5")
-PEERS = ("omikuji", "pecos", "napkinxc")
-SLOW_PEERS = ("bonsai", "linearsvc")  # They run only when --peers names them.
-SETS = ("wordnet-hypernym", "wordnet-related", "cooking", "bibtex", "delicious")
+OURS = "topk_train"
+COLUMNS = ("set", "method", "P@1 / R@5", "first stage", "baseline", "command, s", "CPU s", "training, s", "model MB")
 
 
-def write_sparse(path: Path, parts: list[Split], dataset: Dataset, labels: int) -> None:
-    with path.open("w") as file:
-        file.write(f"{sum(map(len, parts))} {dataset.num_features} {labels}\n")
-        for part in parts:
-            bags: Any = part.features.bags
-            for row in range(len(part)):
-                pairs = sorted(zip(bags.row(row), bags.values[bags.offsets[row] :], strict=False))
-                fields = [",".join(map(str, sorted(part.labels.row(row)))), *(f"{i}:{x:.6f}" for i, x in pairs)]
-                file.write(" ".join(fields) + "\n")
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
-def prepare(folder: Path, scratch: Path) -> tuple[list[Path], list[Path]]:
-    """The training and test files for us and for the peers. They read no text, so they get our TF-IDF of it."""
-    plain = [scratch / "train.txt", scratch / "test.txt"]
-    if (folder / "train.xmc.txt.gz").exists():
-        for path in plain:
-            path.write_bytes(gzip.decompress((folder / f"{path.stem}.xmc.txt.gz").read_bytes()))
-        return plain, plain
-    texts = [folder / f"{folder.name}.train", folder / f"{folder.name}.valid"]
-    plain_words = {"word_pieces": False, "fold_marks": False, "mend_typos": False, "start_weight": 0}
-    dataset = load_files(str(texts[0]), str(texts[1]), cache=False, **plain_words)
-    labels = max(dataset.num_labels, int(dataset.val.labels.ids.max()) + 1)
-    for path, part in zip(plain, (dataset.train, dataset.val), strict=True):
-        write_sparse(path, [part], dataset, labels)
-    return texts, plain
-
-
-def true_labels(path: Path) -> tuple[Ragged, int]:
-    header, *lines = path.read_text().splitlines()
-    rows = [[int(label) for label in line.partition(" ")[0].split(",") if label] for line in lines]
-    return Ragged.from_lists(rows), int(header.split()[2])
-
-
-def timed(command: list[Any], threads: int, scratch: Path) -> float:
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "TOPK_TRAIN_DATA": str(scratch)}
-    start = time.perf_counter()
+def cost_of(command: list[Any], threads: int, model: Path) -> dict[str, float]:
+    """Run a command, with an empty cache of datasets, and return its time and the size of its model."""
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "TOPK_TRAIN_DATA": str(model.parent.parent)}
+    start, cpu_before = time.perf_counter(), children_cpu_seconds()
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    times = {"wall": time.perf_counter() - start, "cpu": children_cpu_seconds() - cpu_before}
     if done.returncode:
         sys.exit(done.stderr[-2000:])
-    return time.perf_counter() - start
+    return times | {"megabytes": sum(path.stat().st_size for path in model.rglob("*") if path.is_file()) / 1e6}
 
 
-def run_peer(peer: str, files: list[Path], threads: int, scratch: Path) -> dict[str, float]:
-    output = scratch / "peer.npz"
-    command = [peer_python(), Path(__file__).with_name("run_peer.py"), peer, *files, output, str(threads)]
-    wall, saved = timed(command, threads, scratch), np.load(output)
-    (train, labels), (test, _) = map(true_labels, files)
-    metrics = RankingMetrics([1, 5], propensity_weights(np.bincount(train.ids, minlength=labels), len(train)))
-    metrics.update(saved["ids"], test)
-    return {"seconds": float(saved["seconds"]), "wall": wall} | {name: metrics.compute()[name] for name in METRICS}
+def run_peer(peer: str, files: dict[str, str], threads: int, folder: Path) -> dict[str, float]:
+    folder.mkdir()
+    command = [peer_python(), Path(__file__).with_name("run_peer.py"), peer, files["train"], files["test"], folder]
+    cost, saved = cost_of([*command, str(threads)], threads, folder / "model"), np.load(folder / "answers.npz")
+    metrics = RankingMetrics([1, 5], np.ones(max(saved["true"].max(), saved["ids"].max()) + 1))
+    metrics.update(saved["ids"], Ragged(offsets_of(saved["lengths"]), saved["true"].astype(np.int32)))
+    return cost | {"training": float(saved["seconds"])} | {name: metrics.compute()[name] for name in ("p@1", "r@5")}
 
 
-def run_ours(overrides: list[str], files: list[Path], threads: int, scratch: Path) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        paths = [f"data.train={files[0]}", f"data.test={files[1]}", f"output_dir={folder}"]
-        command = [sys.executable, "-m", "topk_train", "data=files", "data.cache=false", *paths, *overrides]
-        wall = timed(command, threads, scratch)
-        metrics = json.loads(Path(folder, "metrics.json").read_text())
-    times = {"seconds": metrics["train/step_seconds"], "with_validation": metrics["train/seconds"], "wall": wall}
-    return times | {name: metrics[f"test/{name}"] for name in METRICS}
+def run_ours(overrides: list[str], files: dict[str, str], threads: int, folder: Path) -> dict[str, float]:
+    settings = [f"data.{key}={json.dumps(path)}" for key, path in files.items()]
+    command = [sys.executable, "-m", OURS, "data=files", *settings, f"output_dir={folder}", *overrides]
+    cost, metrics = cost_of(command, threads, folder / "model"), json.loads((folder / "metrics.json").read_text())
+    figures = {key.removeprefix("test/"): value for key, value in metrics.items() if key.startswith(("test/", "val/"))}
+    return cost | {"training": metrics["train/step_seconds"]} | figures
 
 
 def medians(runs: list[dict[str, float]]) -> dict[str, float]:
-    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+    return {key: statistics.median(run[key] for run in runs if key in run) for key in runs[0]}
 
 
 def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
-    lines = [
-        "| set | method | P@1 | P@5 | R@5 | PSP@5 | training s | with validation s | command s |",
-        "|---" * 9 + "|",
-    ]
+    lines = ["| " + " | ".join(COLUMNS) + " |", "|---|---" + "|---:" * (len(COLUMNS) - 2) + "|"]
     for name, methods in results.items():
         for method, row in methods.items():
-            times = [f"{row[key]:.1f}" if key in row else "" for key in ("seconds", "with_validation", "wall")]
-            lines.append(f"| {' | '.join([name, method, *(f'{100 * row[key]:.1f}' for key in METRICS), *times])} |")
+            accuracies = [
+                f"{100 * row[f'{prefix}p@1']:.1f} / {100 * row[f'{prefix}r@5']:.1f}" if f"{prefix}p@1" in row else ""
+                for prefix in ("", "first_stage_", "baseline_")
+            ]
+            costs = [f"{row[key]:.1f}" for key in ("wall", "cpu", "training", "megabytes")]
+            lines.append("| " + " | ".join([name, method, *accuracies, *costs]) + " |")
     return "\n".join(lines)
 
 
 def plot(results: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    shown = {name: methods for name, methods in results.items() if sum("topk_train" in key for key in methods) > 1}
-    if not shown:
+    if not (shown := [name for name in LARGE_SETS if name in results]):
         return
-    figure = Figure(figsize=(4.8 * len(shown), 3.6), layout="constrained")
-    for axes, (name, methods) in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown.items(), strict=True):
-        points = {method: (row["seconds"], 100 * row["r@5"]) for method, row in methods.items()}
-        ours = sorted(point for method, point in points.items() if method == "topk_train" or "max_epochs" in method)
-        axes.plot(*zip(*ours, strict=True), "o-", label="topk_train, by epoch budget")
-        for method, marker in zip(PEERS, "s^D", strict=True):
-            if method in points:
-                axes.plot(*points[method], marker, label=method)
-        axes.set(title=name, xlabel="training seconds", ylabel="test R@5, %", xlim=(0, None))
+    figure, legend = Figure(figsize=(2.9 * len(shown), 3.4), layout="constrained"), {}
+    peers = sorted({method for name in shown for method in results[name] if not method.startswith(OURS)})
+    for axes, name in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+        points = {method: (row["wall"], 100 * row["r@5"]) for method, row in results[name].items()}
+        ours = sorted(point for method, point in points.items() if method == OURS or "effort=" in method)
+        if ours:
+            legend[f"{OURS}, by effort"] = axes.plot(*zip(*ours, strict=True), "o-", color="C0")[0]
+        for number, (peer, marker) in enumerate(zip(peers, itertools.cycle("s^Dvx+"), strict=False), 1):
+            if peer in points:
+                legend[peer] = axes.plot(*points[peer], marker, color=f"C{number}")[0]
+        axes.set(title=name, xlabel="seconds of the whole command", xlim=(0, None))
         axes.grid(alpha=0.3)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=1 + len(PEERS))
-    figure.savefig(path, dpi=100)
+    figure.supylabel("test R@5, %", fontsize="medium")
+    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend))
+    figure.savefig(path, dpi=90)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--output", type=Path, default=Path("outputs/peers"))
-    parser.add_argument("--sets", nargs="+", default=SETS)
-    parser.add_argument("--peers", nargs="*", default=PEERS)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--peers", nargs="*", default=["omikuji", "pecos"], help="see run_peer.py")
     parser.add_argument("--also", nargs="*", default=[], help="further runs of ours, each a string of overrides")
+    parser.add_argument("--no-default", action="store_true", help="leave out our run with the defaults")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
     ledger = options.output / "results.json"
     results = json.loads(ledger.read_text()) if ledger.exists() else {}
-    for name in options.sets:
-        with tempfile.TemporaryDirectory() as folder:
-            scratch, methods = Path(folder), results.setdefault(name, {})
-            ours, theirs = prepare(options.data / name, scratch)
-            wanted = [*options.peers, *(f"topk_train {extra}".strip() for extra in [*options.also, ""])]
-            for repeat, method in itertools.product(range(options.repeats), wanted):
-                if len(methods.get(method, [])) <= repeat:
-                    figures = (
-                        run_peer(method, theirs, options.threads, scratch)
-                        if method in PEERS + SLOW_PEERS
-                        else run_ours(method.split()[1:], ours, options.threads, scratch)
-                    )
-                    methods.setdefault(method, []).append(figures)
-                    print(name, method, figures, file=sys.stderr)
-                    ledger.write_text(json.dumps(results, indent=1))
+    wanted = [*options.peers, *([] if options.no_default else [OURS]), *(f"{OURS} {extra}" for extra in options.also)]
+    for name, repeat, method in itertools.product(options.sets, range(options.repeats), wanted):
+        if len(results.get(name, {}).get(method, [])) <= repeat:
+            with tempfile.TemporaryDirectory() as scratch:
+                job = (files_of(options.data, name), options.threads, Path(scratch) / "run")
+                figures = run_ours(method.split()[1:], *job) if method.startswith(OURS) else run_peer(method, *job)
+            results.setdefault(name, {}).setdefault(method, []).append(figures)
+            print(f"{name}, {method}: {figures['wall']:.1f} s", file=sys.stderr)
+            write_text(ledger, json.dumps(results, indent=1))
     summary = {name: {method: medians(runs) for method, runs in methods.items()} for name, methods in results.items()}
     plot(summary, options.output / "accuracy_against_time.png")
     print(table(summary))

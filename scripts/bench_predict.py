@@ -1,10 +1,10 @@
 """Times one query at a time through `Predictor`: by the index, by exact search, and beside PECOS.
 
-    python scripts/bench_predict.py RUN/model QUERIES [--pecos-train TRAIN [--pecos-model DIR]]
+    python scripts/bench_predict.py RUN/model QUERIES [--pecos-train TRAIN]
 
 All run on one thread, and take turns in rounds after a warm-up, so that they meet the same load on the machine.
-Our time runs from a raw input to named labels. PECOS (XR-Linear, default settings) is trained on the model's own
-features and is handed them ready-made. It is loaded in its predict-only mode, which is by far its faster one.
+Each time runs from a raw input to named labels: ours with any second stage, and PECOS's (XR-Linear, default settings,
+predict-only mode) with scikit-learn's TF-IDF.
 Recall is the index's against exact search, on QUERIES, which should be rows that the run never saw.
 """
 
@@ -17,7 +17,6 @@ import json
 import random
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -26,13 +25,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+from peers import peer_python
 
 from topk_train import Predictor
-from topk_train.data.assembly import gather
 from topk_train.data.reading.streams import ReadOptions, read_chunks
 from topk_train.inference.index import search_recall
-from topk_train.ragged import Ragged
 
 Contender = Callable[[range], list[float]]  # The seconds that each of these queries takes.
 ROUNDS = 10
@@ -51,37 +48,17 @@ def ours(predictor: Predictor, queries: list[Any], k: int, exact: bool) -> Conte
     return run
 
 
-def save_matrix(path: Path, rows: Ragged, width: int) -> None:
-    values = np.ones(len(rows.ids), np.float32) if rows.values is None else rows.values
-    matrix = scipy.sparse.csr_matrix((values, rows.ids, rows.offsets), (len(rows), width))
-    scipy.sparse.save_npz(path, matrix.sorted_indices(), compressed=False)
-
-
 @contextmanager
-def pecos(predictor: Predictor, queries: list[Any], k: int, train: str, model_dir: Path | None) -> Iterator[Contender]:
-    from peers import peer_python
+def pecos(queries: list[Any], train: str) -> Iterator[Contender]:
+    command = [peer_python(), Path(__file__).with_name("bench_predict_pecos.py"), train]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
 
-    featurizer: Any = predictor.model.featurizer
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        model_dir = model_dir or folder / "model"
-        save_matrix(folder / "queries.npz", featurizer.transform(queries).bags, featurizer.num_features)
-        if not model_dir.exists():
-            rows = gather((Path(train), chunk) for chunk in read_chunks(train, ReadOptions().for_model(featurizer)))
-            labels = rows.labels.rows
-            save_matrix(folder / "X.npz", featurizer.transform(rows.inputs).bags, featurizer.num_features)
-            save_matrix(folder / "Y.npz", labels, max(predictor.num_labels, labels.ids.max() + 1))
-        command = [peer_python(), Path(__file__).with_name("bench_predict_pecos.py"), folder, model_dir, str(k)]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+        def ask(rows: range) -> list[float]:
+            assert peer.stdin and peer.stdout
+            print(json.dumps([queries[row] for row in rows]), file=peer.stdin, flush=True)
+            return json.loads(peer.stdout.readline() or "null") or sys.exit("PECOS has failed; see its message above")
 
-            def ask(rows: range) -> list[float]:
-                assert peer.stdin and peer.stdout
-                print(json.dumps(list(rows)), file=peer.stdin, flush=True)
-                return json.loads(peer.stdout.readline() or "null") or sys.exit(
-                    "PECOS has failed; see its message above"
-                )
-
-            yield ask
+        yield ask
 
 
 def main() -> None:
@@ -90,8 +67,7 @@ def main() -> None:
     parser.add_argument("queries", help="a file in any format that `predict` reads")
     parser.add_argument("--rows", type=int, default=5000, help="how many queries to draw")
     parser.add_argument("--k", type=int, default=5)
-    parser.add_argument("--pecos-train", help="the model's training file, of text or sparse features")
-    parser.add_argument("--pecos-model", type=Path, help="keep PECOS's model in this folder, for the next run")
+    parser.add_argument("--pecos-train", help="the model's training file, of texts")
     arguments = parser.parse_args()
 
     predictor, k = Predictor.load(arguments.model_dir), arguments.k
@@ -107,9 +83,7 @@ def main() -> None:
     seconds = defaultdict(list)
     with ExitStack() as stack:
         if arguments.pecos_train:
-            contenders["PECOS"] = stack.enter_context(
-                pecos(predictor, queries, k, arguments.pecos_train, arguments.pecos_model)
-            )
+            contenders["TF-IDF and PECOS"] = stack.enter_context(pecos(queries, arguments.pecos_train))
         for run in contenders.values():
             run(range(min(len(queries), 100)))
         for turn in range(min(ROUNDS, len(queries))):

@@ -1,6 +1,6 @@
 """What each source adds to the second stage, and its loss against others, on one first stage for each set.
 
-DATA is as for bench_accuracy.py. Every variant gets the same tuning: its learning rate is the one of three with the
+DATA is as for bench_peers.py. Every variant gets the same tuning: its learning rate is the one of three with the
 best cross-fitted P@1 + R@5 on the validation rows. The figures are of the test rows. No folds are used.
 """
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from bench_accuracy import SETS
+from benchmark_sets import SETS, files_of
 
 from topk_train.data.dataset import Dataset
 from topk_train.data.files import load_files
@@ -81,7 +81,7 @@ def main() -> None:
     overrides = {key: yaml.safe_load(value) for key, value in (pair.split("=", 1) for pair in options.overrides)}
     print("| set | second stage | test P@1 | test R@5 |\n|---|---|---:|---:|")
     for name in options.sets:
-        dataset = load_files(**{key: str(options.data / name / file) for key, file in SETS[name].items()})
+        dataset = load_files(**files_of(options.data, name))
         for variant, (precision, recall) in measure(dataset, overrides, options.encoder):
             print(f"| {name} | {variant} | {precision:.1f} | {recall:.1f} |", flush=True)
 
