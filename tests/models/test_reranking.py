@@ -1,24 +1,35 @@
 """The second stage's search and evidence, against plain references."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 
 from topk_train import from_arrays
 from topk_train.data.featurizers.words import split_words
+from topk_train.inference.second_stage import SecondStage
+from topk_train.models.reranking import loops, stored_rows
 from topk_train.models.reranking.name_tables import PhraseTable
+from topk_train.models.reranking.reranker import Reranker, build_sources
 from topk_train.models.reranking.source import RowContent
 from topk_train.models.reranking.sources.centroids import Centroids
 from topk_train.models.reranking.sources.names import Names
 from topk_train.models.reranking.sources.neighbours import Neighbours, count_votes
 from topk_train.models.reranking.spans import SpacedTexts
-from topk_train.models.reranking.sparse_search import InvertedIndex, to_matrix
+from topk_train.models.reranking.sparse_search import InvertedIndex, heaviest
 from topk_train.ragged import Ragged
 
 
-def sparse_rows(dense):
+def sparse_rows(dense, dtype=np.float32):
     rows, ids = np.nonzero(dense)
     offsets = np.searchsorted(rows, np.arange(len(dense) + 1))
-    return Ragged(offsets, ids.astype(np.int32), dense[rows, ids].astype(np.float32))
+    return Ragged(offsets, ids.astype(np.int32), dense[rows, ids].astype(dtype))
+
+
+def dense_rows(rows, width):
+    values = np.ones(len(rows.ids)) if rows.values is None else rows.values.astype(float)
+    return csr_array((values, rows.ids, rows.offsets), shape=(len(rows), width)).toarray()
 
 
 def random_matrix(rng, rows, width=30):
@@ -27,50 +38,99 @@ def random_matrix(rng, rows, width=30):
 
 def described(source, rows, label):
     """The evidence for one label in the first row, by column."""
-    evidence = source.look_up(rows).evidence(np.array([0]), np.array([label]))
-    return dict(zip(source.columns, evidence[0].tolist(), strict=True))
+    evidence = source.look_up(rows).evidence(np.array([[label]]))
+    return dict(zip(source.columns, evidence[0, 0].tolist(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_heaviest_entries_are_those_of_a_sort_at_length_one(seed):
+    rng = np.random.default_rng(seed)
+    rows = np.array([rng.permutation(30) * rng.choice([-1, 1], 30) * scale for scale in (0, 1e-30, 1, 1e30)])
+    expected = np.where(np.abs(rows) >= np.sort(np.abs(rows))[:, -6:-5], rows, 0)
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True).clip(1e-99)
+    np.testing.assert_allclose(dense_rows(heaviest(sparse_rows(rows), 6), 30), 127 * expected, atol=0.501)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_search_within_its_bounds_equals_a_dense_product(seed):
     rng = np.random.default_rng(seed)
-    items, queries = random_matrix(rng, 200), random_matrix(rng, 20)
-    queries[3] = 0
-    ids, scores = InvertedIndex.build(sparse_rows(items), 30, 200).search(sparse_rows(queries), 7, 10**4)
+    items, queries = (
+        heaviest(sparse_rows(random_matrix(rng, rows) * (np.arange(rows) != 3)[:, None]), 30) for rows in (200, 20)
+    )
+    ids, scores = InvertedIndex.build(items, 30).search(queries, 7, 10**4)
 
-    products = queries @ items.T
-    expected = -np.sort(-products, axis=1)[:, :7]
-    np.testing.assert_allclose(scores, expected.clip(0), atol=1e-5)
-    np.testing.assert_array_equal(ids, np.where(expected > 0, np.argsort(-products, axis=1)[:, :7], -1))
+    products = dense_rows(queries, 30) @ dense_rows(items, 30).T / 127**2
+    np.testing.assert_allclose(scores, (-np.sort(-products, axis=1)[:, :7]).clip(0))
+    np.testing.assert_allclose(scores, np.take_along_axis(products, ids, axis=1) * (ids >= 0))
+    assert all(len(set(row[row >= 0])) == (row >= 0).sum() for row in ids)
 
 
-def test_a_query_reads_no_more_postings_than_its_budget_and_the_rare_terms_first():
-    items = np.zeros((1000, 3))
-    items[:, 0], items[:500, 1], items[7, 2] = np.linspace(1, 2, 1000), 1, 1
-    index = InvertedIndex.build(sparse_rows(items), 3, max_postings=50)
-    assert index.postings.row(0).tolist() == list(range(950, 1000))
-    ids = index.search(Ragged.from_lists([[0, 1, 2]]), count=1000, budget=60)[0][0]
-    assert 7 in ids and 50 <= (ids >= 0).sum() <= 51
+def test_a_query_reads_no_more_postings_than_its_budget_and_the_heaviest_first():
+    items = np.zeros((120, 2))
+    items[:, 0], items[7, 1] = np.arange(1, 121), 1
+    index = InvertedIndex.build(sparse_rows(items, np.int8), 2)
+    ids = index.search(sparse_rows(np.array([[90, 90]]), np.int8), count=120, budget=60)[0][0]
+    assert set(range(63, 120)) | {7} <= set(ids) and (ids >= 0).sum() <= 60
 
 
 def test_votes_by_hand():
-    found = count_votes(np.array([[1, 0, -1]]), np.array([[0.8, 0.4, 0]]), Ragged.from_lists([[2, 5], [5]]))
+    found = count_votes(np.array([[1, 0, -1]]), np.array([[0.8, 0.4, 0]]), Ragged.from_lists([[2, 5], [5]]), 6)
     assert found.proposed[0, :3].tolist() == [5, 2, -1]
-    five, two, other = found.evidence(np.zeros(3, np.int64), np.array([5, 2, 3]))
-    np.testing.assert_allclose(five[:5], [1, 1, 0.8, 1, np.log(2.2)], rtol=1e-6)
-    np.testing.assert_allclose(two[:4], [0.2**0.5, 257**-0.5, 0.4, 0.5**0.5], rtol=1e-6)
+    five, two, other = found.evidence(np.array([[5, 2, 3]]))[0]
+    np.testing.assert_allclose(five, [1, 1, (33 / 34) ** 0.5, 0.8, 1, 1.2**0.5])
+    np.testing.assert_allclose(two, [0.2**0.5, 257**-0.5, 34**-0.5, 0.4, 0.5**0.5, 0.4**0.5])
     assert not other.any()
 
 
 def test_centroid_cosines_equal_dense_ones():
     rng = np.random.default_rng(0)
-    dataset = from_arrays(to_matrix(sparse_rows(np.abs(random_matrix(rng, 80))), 30), rng.integers(4, size=80))
-    train, val = (to_matrix(split.features.bags, 30).toarray() for split in (dataset.train, dataset.val))
-    means = to_matrix(dataset.train.labels, 4).toarray().T @ train
+    dataset = from_arrays(csr_array(np.abs(random_matrix(rng, 80))), rng.integers(4, size=80))
+    train, val = (dense_rows(split.features.bags, dataset.num_features) for split in (dataset.train, dataset.val))
+    means = dense_rows(dataset.train.labels, 4).T @ train
     expected = val @ (means / np.linalg.norm(means, axis=1, keepdims=True)).T
-    rows, labels = np.divmod(np.arange(expected.size), 4)
     found = Centroids.build(dataset).look_up(RowContent(dataset.val.features.bags))
-    np.testing.assert_allclose(found.evidence(rows, labels)[:, 0], expected.ravel(), atol=1e-5)
+    np.testing.assert_allclose(found.evidence(np.tile(np.arange(4), (len(val), 1)))[..., 0], expected, atol=0.01)
+
+
+def test_the_stored_rows_get_shorter_and_then_fewer_to_stay_within_their_bound(monkeypatch):
+    dataset = from_arrays(csr_array(np.random.default_rng(0).random((43, 50))), list(range(43)))
+    for bound, rows, length in [(1000, len(dataset.train), 1000 // len(dataset.train)), (160, 10, 16)]:
+        monkeypatch.setattr(stored_rows, "MOST_ENTRIES", bound)
+        stored = stored_rows.StoredRows.of(dataset)
+        assert stored.bags.lengths.tolist() == [length] * rows
+        assert stored.labels.ids.tolist() == dataset.train.labels.ids[stored.places].tolist()
+
+
+def phrases(count, seed):
+    rng, words = np.random.default_rng(seed), ["tea", "green", "绿", "茶", "été", "ink", "oak", "desk", "teapot"]
+    texts = [" ".join(rng.choice(words, size)) for size in rng.integers(2, 9, count)]
+    return texts, [text.split()[0] for text in texts]
+
+
+def findings(sources, dataset):
+    content = RowContent(dataset.val.features.bags, dataset.val.texts)
+    labels = np.tile(np.arange(-1, dataset.num_labels), (len(dataset.val), 1))
+    found = [source.look_up(content) for source in sources]
+    return np.hstack([each.proposed for each in found]), np.dstack([each.evidence(labels) for each in found])
+
+
+def test_plain_and_compiled_loops_give_the_same_bits(monkeypatch):
+    dataset, results = from_arrays(*phrases(60, 0), validation=phrases(5, 1)), []
+    for threshold in (10**18, 0):
+        monkeypatch.setattr(loops, "ROWS_BEFORE_COMPILING", threshold)
+        results.append(findings(build_sources(dataset), dataset))
+    assert results[0][1].shape[2] == sum(len(source.columns) for source in (Neighbours, Centroids, Names))
+    np.testing.assert_equal(*results)
+
+
+def test_extended_sources_equal_those_of_all_rows():
+    whole = from_arrays(*phrases(60, 0), validation=phrases(5, 1))
+    old, new = (replace(whole, train=whole.train.take(rows)) for rows in np.split(np.arange(60), [40]))
+    extended, expected = Reranker(tuple(build_sources(old)), None, 5).extended(new).sources, build_sources(whole)
+    np.testing.assert_array_equal(extended[2].counts, expected[2].counts)
+    np.testing.assert_allclose(findings(extended[1:2], whole)[1], findings(expected[1:2], whole)[1], atol=0.02)
+    bags = dense_rows(extended[0].stored_split().features.bags, whole.num_features)
+    np.testing.assert_allclose(bags, dense_rows(whole.train.features.bags, whole.num_features), atol=0.01)
 
 
 def test_dense_rows_have_no_neighbours_and_no_names():
@@ -85,8 +145,9 @@ def test_mentions_equal_a_plain_search(seed):
         [" ".join(rng.choice(words, size)) for size in rng.integers(*span, 12)] for span in [(1, 4), (0, 9)]
     )
     table = PhraseTable.build([SpacedTexts(names[:5]), SpacedTexts(names[5:])])
-    mentions = table.find(SpacedTexts(texts))
-    found = to_matrix(mentions.phrases, len(table.keys)).toarray()[:, table.phrase_of_name]
+    mentions = table.find(SpacedTexts(texts))[0]
+    found = dense_rows(Ragged(mentions.offsets, mentions.ids, mentions.counts), len(table.phrases))
+    found = found[:, table.phrase_of_name]
 
     def count(text, name):
         return sum(text[start : start + len(name)] == name for start in range(len(text)))
@@ -99,8 +160,8 @@ def test_equal_grams_and_no_others_have_equal_keys():
     texts = ["abcab abc", "", "x", "cab 茶 abc"]
     spaced = [" ".join(["", *split_words(text), ""]) for text in texts]
     plain = [(row, text[start : start + 4]) for row, text in enumerate(spaced) for start in range(len(text) - 3)]
-    grams = SpacedTexts(texts).grams()
-    assert grams.rows.tolist() == [row for row, _ in plain]
+    grams = SpacedTexts(texts).grams
+    assert np.repeat(range(4), np.diff(grams.offsets)).tolist() == [row for row, _ in plain]
     assert (grams.keys[:, None] == grams.keys).tolist() == [[a == b for _, b in plain] for _, a in plain]
 
 
@@ -127,6 +188,22 @@ def test_a_name_is_described_by_its_place_and_its_record(names):
 def test_any_name_proposes_its_label_even_in_part(names, text, label):
     source, id_of = names
     assert source.look_up(RowContent(texts=[text])).proposed[0, 0] == id_of(label)
+
+
+def test_reasons_name_the_match_and_the_similar_rows():
+    texts, labels = ["green tea", "black tea", "blue ink", "an automobile"], ["tea", "tea", "ink", "car"]
+    dataset = from_arrays(texts, labels, validation=(["green tea"], ["tea"]), label_texts={"tea": "chai, tea"})
+    dataset = replace(dataset, train=replace(dataset.train, ids=["a", 7, None, "d"]))
+    stage = SecondStage(Reranker(tuple(build_sources(dataset)), None, 5), None)
+    content = RowContent(dataset.val.features.bags, dataset.val.texts)
+    ids = [np.array([dataset.label_names.index(label) for label in ("tea", "car")])]
+    tea, car = stage.reasons(content, ids, dataset.label_texts)[0]
+    assert tea["name_match"] == {"name": "tea", "share": 1} and car == {"similar_rows": []}
+    assert [row["id"] for row in tea["similar_rows"]] == ["a", 7] and tea["similar_rows"][0]["similarity"] > 0.99
+
+
+def test_labels_own_strings_are_names_even_if_only_a_part_stands_in_the_texts():
+    assert Names.build(from_arrays(["green tea", "black ink"] * 5, ["db:tea_1", "db:ink_2"] * 5)) is not None
 
 
 def test_labels_that_are_codes_give_no_names():

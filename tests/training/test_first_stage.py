@@ -46,7 +46,8 @@ def test_centred_features_need_the_bias_to_reach_the_baseline_and_a_run_under_it
     rng = np.random.default_rng(0)
     rows = [dict(enumerate(row)) for row in rng.standard_normal((600, 4)).tolist()]
     dataset = from_arrays(rows, rng.choice(3, 600, p=[0.1, 0.8, 0.1]), val_fraction=0.3)
-    with_bias, without = (trained(dataset, **{"model.bias": bias, "model.rectify": False}) for bias in ("auto", False))
+    options = {"model.rectify": False, "rerank": "none"}
+    with_bias, without = (trained(dataset, **options, **{"model.bias": bias}) for bias in ("auto", False))
     assert with_bias.metrics["val/p@1"] >= with_bias.metrics["val/baseline_p@1"] > without.metrics["val/p@1"] + 0.2
     assert f"commonest labels: val/r@1 is {without.metrics['val/r@1']:.4f}" in caplog.text
 

@@ -219,4 +219,4 @@ def test_a_sentence_encoder_is_one_more_source(tmp_path):
     source = loaded.model.second_stage.reranker.sources[-1]
     found = source.look_up(loaded.encode(LABELS[:1]).content)
     assert found.proposed[0, 0] == loaded.id_of(LABELS[0])
-    assert found.evidence(np.array([0]), found.proposed[0, :1])[0, 0] == pytest.approx(1, abs=1e-2)
+    assert found.evidence(found.proposed[:, :1])[0, 0, 0] == pytest.approx(1, abs=1e-2)

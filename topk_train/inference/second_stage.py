@@ -1,5 +1,6 @@
 """Ranks all labels with a second stage: the pool in the reranker's order, and then the rest in the first stage's."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from topk_train.inference.index import LabelIndex
 from topk_train.models.reranking.pool import ROWS_PER_PASS, FirstStageOutput
 from topk_train.models.reranking.reranker import Reranker
 from topk_train.models.reranking.source import RowContent
+from topk_train.ragged import Ragged
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,21 @@ class SecondStage:
                 pool, threshold = (scores[row, :size], ids[row, :size]), float(top_scores[row, -1])
                 rankings.append(RowRanking(*pool, queries[row], threshold, is_blind[row], index, exact))
         return rankings
+
+    def reasons(
+        self, rows: RowContent, ids: Sequence[np.ndarray], label_texts: Sequence[str] | None
+    ) -> list[list[dict[str, Any]]]:
+        """For each row and each of its `ids`, the JSON fields `similar_rows` and `name_match`, where they apply.
+
+        `label_texts` are the labels' texts, or their own strings if the model has none.
+        """
+        reasons: list[list[dict[str, Any]]] = [[{} for _ in labels] for labels in ids]
+        padded = Ragged.from_lists([labels.tolist() for labels in ids]).padded()[0]
+        for source in self.reranker.sources:
+            for row, place, fields in source.reasons(rows, padded, label_texts):
+                if place < len(reasons[row]):
+                    reasons[row][place] |= fields
+        return reasons
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write a new `folder`, and return JSON options for `load`."""

@@ -68,30 +68,29 @@ def gather_pool(
         barred: A mask over the labels, true for those that must stay out of the pools.
     """
     findings = [source.look_up(rows) for source in sources]
-    proposed = (np.where(first.is_blind[:, None], -1, found.proposed) for found in findings)
-    ids = _distinct(np.hstack([first.top_ids, *proposed]))
+    ids, is_blind = np.concatenate([first.top_ids, *(found.proposed for found in findings)], axis=1), first.is_blind
+    ids[is_blind, first.top_ids.shape[1] :] = -1
+    ids = _distinct(ids)
     if barred is not None:
         ids[barred[ids]] = -1
-    scores = np.stack(
-        [np.vecdot(first.label_vectors[row], query) for row, query in zip(ids, first.hidden, strict=True)]
-    )
+    scores = np.vecdot(first.label_vectors[ids], first.hidden[:, None])
     scores[ids < 0] = -np.inf
-    order = np.argsort(-scores, axis=1, kind="stable")
-    ids, scores = np.take_along_axis(ids, order, axis=1), np.take_along_axis(scores, order, axis=1)
+    each_row, order = np.arange(len(ids))[:, None], np.argsort(-scores, axis=1, kind="stable")
+    ids, scores = ids[each_row, order], scores[each_row, order]
+    is_padding = ids < 0
+    scores[is_padding] = 0
 
-    row_of, ranks = np.nonzero(ids >= 0)
-    labels, own_scores = ids[row_of, ranks], scores[row_of, ranks]
-    fifth = np.minimum(4, (ids >= 0).sum(axis=1) - 1)
-    columns = [
-        own_scores,
-        own_scores - scores[row_of, 0],
-        own_scores - scores[row_of, fifth[row_of]],
-        np.log1p(ranks),
-        # A label without a row counts as one with a single row, since held-out rows often cannot show the difference.
-        np.log(first.label_counts[labels].clip(1)),
-        *(found.evidence(row_of, labels) for found in findings),
-    ]
-    described = np.column_stack(columns)
-    evidence = np.zeros((*ids.shape, described.shape[1]), np.float32)
-    evidence[row_of, ranks] = described
-    return Pool(ids, evidence, first.is_blind)
+    evidence = np.empty((*ids.shape, len(FIRST_STAGE_COLUMNS) + sum(len(each.columns) for each in sources)), np.float32)
+    fifth = np.minimum(4, (~is_padding).sum(axis=1, keepdims=True) - 1)
+    evidence[..., 0] = scores
+    evidence[..., 1] = scores - scores[:, :1]
+    evidence[..., 2] = scores - scores[each_row, fifth]
+    evidence[..., 3] = np.log1p(np.arange(ids.shape[1], dtype=np.float32))
+    # A label without a row counts as one with a single row, since held-out rows often cannot show the difference.
+    evidence[..., 4] = np.log(np.maximum(first.label_counts[ids], 1), dtype=np.float32)
+    column = len(FIRST_STAGE_COLUMNS)
+    for source, found in zip(sources, findings, strict=True):
+        evidence[..., column : column + len(source.columns)] = found.evidence(ids)
+        column += len(source.columns)
+    evidence[is_padding] = 0
+    return Pool(ids, evidence, is_blind)

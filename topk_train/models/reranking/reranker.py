@@ -1,15 +1,18 @@
 """The reranker: its sources of evidence, its networks, and their saved form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from topk_train.data.dataset import Dataset
+from topk_train.data.dataset import Dataset, Split
+from topk_train.data.features import Features
+from topk_train.data.rows import join_rows
 from topk_train.models.reranking.network import Ensemble
 from topk_train.models.reranking.pool import FIRST_STAGE_COLUMNS, FirstStageOutput, Pool, gather_pool
 from topk_train.models.reranking.source import RowContent, Source, load_arrays, save_arrays
+from topk_train.models.reranking.sources.neighbours import Neighbours
 from topk_train.models.reranking.sources.sentences import Sentences
 from topk_train.plugins import module_for
 
@@ -55,6 +58,23 @@ class Reranker:
         """The scores and ids of each row's pool, as `order_pool` gives them."""
         pool = gather_pool(first, rows, self.sources)
         return order_pool(pool, self.networks.scores(pool.evidence))
+
+    def stored_split(self) -> Split | None:
+        """The training rows that it holds, without their texts; None if it has no `neighbours`."""
+        return next((source.stored_split() for source in self.sources if isinstance(source, Neighbours)), None)
+
+    def extended(self, dataset: Dataset) -> Self:
+        """The same networks, with sources that know the rows that they hold and also those of `dataset.train`.
+
+        The labels and features of `dataset` must begin with those that the sources were built for.
+        """
+        new, old, both = dataset.train, self.stored_split(), dataset
+        if old is not None:
+            assert old.features.bags is not None and old.ids is not None and new.features.bags is not None
+            bags, labels = join_rows([old.features.bags, new.features.bags]), join_rows([old.labels, new.labels])
+            ids = [*old.ids, *(range(len(new)) if new.ids is None else new.ids)]
+            both = replace(dataset, train=Split(Features(bags), labels, ids=ids))
+        return replace(self, sources=tuple(source.extended(dataset, both) for source in self.sources))
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write a new `folder`, and return JSON options for `load`."""

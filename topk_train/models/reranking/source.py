@@ -1,8 +1,9 @@
 """The interface of a source of evidence."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
@@ -10,7 +11,11 @@ import numpy as np
 
 from topk_train.data.array_files import load_array
 from topk_train.data.dataset import Dataset
+from topk_train.models.reranking.sparse_search import heaviest
 from topk_train.ragged import Ragged
+
+QUERY_FEATURES = 256
+Reasons = Iterator[tuple[int, int, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,12 @@ class RowContent:
 
     bags: Ragged | None = None
     texts: Sequence[str] | None = None
+
+    @cached_property
+    def queries(self) -> Ragged:
+        """The bags' heaviest features, with the int8 weights that sparse search takes."""
+        assert self.bags is not None
+        return heaviest(self.bags, QUERY_FEATURES)
 
     def take(self, rows: np.ndarray) -> "RowContent":
         return RowContent(
@@ -32,11 +43,12 @@ class Findings(NamedTuple):
 
     Attributes:
         proposed: Label ids for the pool, shape (rows, n), padded with -1. `n` must not depend on the rows.
-        evidence: Maps pairs, given as ascending row numbers and their label ids, to a (pairs, columns) array.
+        evidence: Maps label ids of shape (rows, width) to numbers of shape (rows, width, columns). What it gives for
+            the padding, -1, does not matter.
     """
 
     proposed: np.ndarray
-    evidence: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    evidence: Callable[[np.ndarray], np.ndarray]
 
 
 class Source(ABC):
@@ -60,9 +72,20 @@ class Source(ABC):
         """The same source, for a dataset that has only some of its training rows."""
         return cast(Self, self.build(fold))
 
+    def extended(self, new_rows: Dataset, all_rows: Dataset) -> Self:
+        """The same source after an update. `all_rows` has the stored rows too, which lack their texts."""
+        return self.for_fold(all_rows)
+
     @abstractmethod
     def look_up(self, rows: RowContent) -> Findings:
         """The proposals for `rows`, and the means to describe their pools."""
+
+    def reasons(self, rows: RowContent, labels: np.ndarray, model_texts: Sequence[str] | None) -> Reasons:
+        """What a user can be told about the (rows, n) `labels`, as (row, place in the row, JSON fields).
+
+        `model_texts` are the labels' texts, or else their own strings.
+        """
+        yield from ()
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write files into the existing `folder` (no pickle), and return JSON options for `load`."""

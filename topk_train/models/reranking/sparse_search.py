@@ -1,151 +1,228 @@
 """Search by inverted index, with work for a query that is bounded whatever the number of items."""
 
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
-from topk_train.data.rows import keep_entries
+from topk_train.models.reranking.loops import helper, loop
 from topk_train.ragged import Ragged
 
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
-
-POSTING = np.dtype([("product", "<f4"), ("item", "<i4")])
+UNIT = 127  # A weight of 1, in the 8 bits that weights are kept in.
+MAGNITUDES = 256  # How finely a row's entries are told apart, when its heaviest are chosen.
 
 
 def values_of(rows: Ragged) -> np.ndarray:
+    """The value of each entry, also where `rows` leaves out that all are 1."""
     return np.ones(len(rows.ids), np.float32) if rows.values is None else rows.values
 
 
-def to_matrix(rows: Ragged, width: int) -> "csr_array":
-    from scipy.sparse import csr_array
+def heaviest(rows: Ragged, count: int) -> Ragged:
+    """The `count` entries of each row that are largest in magnitude, as int8 weights of length about `UNIT`.
 
-    # With 64-bit offsets, scipy would copy the ids to 64 bits too.
-    offsets = rows.offsets.astype(np.int32) if len(rows.ids) < 2**31 else rows.offsets
-    return csr_array((values_of(rows).astype(np.float32, copy=False), rows.ids, offsets), shape=(len(rows), width))
-
-
-def from_matrix(matrix: "csr_array") -> Ragged:
-    return Ragged(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32, copy=False), matrix.data)
-
-
-def unit_rows(rows: Ragged) -> Ragged:
-    """Each row scaled to length 1."""
-    values, lengths = values_of(rows), rows.lengths
-    norms = np.ones(len(rows))
-    norms[lengths > 0] = np.sqrt(np.add.reduceat(np.square(values, dtype=np.float64), rows.offsets[:-1][lengths > 0]))
-    return Ragged(rows.offsets, rows.ids, values / np.repeat(norms.clip(1e-30, 1e38).astype(np.float32), lengths))
-
-
-def keep_largest(rows: Ragged, count: int) -> Ragged:
-    """At most `count` entries of each row: those largest in magnitude, in their old order."""
-    values, keep = values_of(rows), np.repeat(rows.lengths <= count, rows.lengths)
-    for row in np.flatnonzero(rows.lengths > count).tolist():
-        start, stop = rows.offsets[row : row + 2]
-        keep[start + np.argpartition(np.abs(values[start:stop]), -count)[-count:]] = True
-    return keep_entries(rows, keep)
-
-
-def best_of_each(
-    rows: Iterable[tuple[np.ndarray, np.ndarray]], num_rows: int, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The largest positive entries of rows that are given as their ids and their values.
-
-    Returns:
-        Ids and values, each of shape (num_rows, count), best first, and padded with -1 and with 0.
-
-    Example:
-        >>> ids, values = best_of_each([(np.array([7, 8, 9]), np.array([1, -1, 2]))], 1, 3)
-        >>> ids.tolist(), values.tolist()
-        ([[9, 7, -1]], [[2.0, 1.0, 0.0]])
+    >>> kept = heaviest(Ragged.from_matrix(np.array([[5, 6, 7]]), np.array([[3, 1, -4]])), 2)
+    >>> kept.ids.tolist(), kept.values.tolist()
+    ([5, 7], [76, -102])
     """
-    best_ids, best_values = np.full((num_rows, count), -1, np.int64), np.zeros((num_rows, count), np.float32)
-    for row, (ids, values) in enumerate(rows):
-        # Ties go to the earliest entry, so that the answer is the same on every CPU.
-        least = np.partition(values, -count)[-count] if len(values) > count else 0
-        places = (values >= least if least > 0 else values > 0).nonzero()[0]
-        places = places[(-values[places]).argsort(kind="stable")[:count]]
-        best_ids[row, : len(places)], best_values[row, : len(places)] = ids[places], values[places]
-    return best_ids, best_values
+    return Ragged(*_heaviest(rows.offsets, rows.ids, values_of(rows).astype(np.float32, copy=False), count))
 
 
-def values_in_rows(rows: Ragged, asked_rows: np.ndarray, asked: Ragged, width: int) -> np.ndarray:
-    """For each entry of `asked`, the value that its id has in a row of `rows`, or 0.
+@loop
+def _heaviest(offsets: np.ndarray, ids: np.ndarray, values: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    room = min(len(ids), (len(offsets) - 1) * count)
+    kept_offsets, kept_ids, weights = (
+        np.zeros(len(offsets), np.int64),
+        np.empty(room, np.int32),
+        np.empty(room, np.int8),
+    )
+    chosen, histogram, size = np.empty(count, np.int64), np.zeros(MAGNITUDES + 1, np.int64), 0
+    for row in range(len(offsets) - 1):
+        start, stop = offsets[row], offsets[row + 1]
+        # Counting the entries of each magnitude finds the least one that is kept, without a sort.
+        scale, least, ties_left = 0.0, 0, count
+        if stop - start > count:
+            largest = 1e-300
+            for entry in range(start, stop):
+                largest = max(largest, abs(np.float64(values[entry])))
+            scale, least = MAGNITUDES / largest, MAGNITUDES
+            histogram[:] = 0
+            for entry in range(start, stop):
+                histogram[int(abs(np.float64(values[entry])) * scale)] += 1
+            while histogram[least] < ties_left:
+                ties_left -= histogram[least]
+                least -= 1
+        num_chosen, squares = 0, 1e-300
+        for entry in range(start, stop):
+            value = np.float64(values[entry])
+            magnitude = int(abs(value) * scale)
+            if magnitude > least or (magnitude == least and ties_left > 0):
+                ties_left -= int(magnitude == least)
+                chosen[num_chosen] = entry
+                num_chosen += 1
+                squares += value * value
+        to_weight = UNIT / math.sqrt(squares)
+        for entry in chosen[:num_chosen]:
+            kept_ids[size], weights[size] = ids[entry], math.floor(np.float64(values[entry]) * to_weight + 0.5)
+            size += int(weights[size] != 0)
+        kept_offsets[row + 1] = size
+    return kept_offsets, kept_ids[:size], weights[:size]
 
-    Args:
-        rows: Rows with distinct ids under `width`.
-        asked_rows: For each row of `asked`, the row of `rows` to look in. Ascending.
-        asked: The ids to look for.
-        width: The range of the ids.
+
+@helper
+def _insert(best_ids: np.ndarray, best_values: np.ndarray, item: int, value: float) -> None:
+    """Put an item that beats the last of the best in its place among them. A tie goes to the earlier item."""
+    place = len(best_ids) - 1
+    while place > 0 and best_values[place - 1] < value:
+        best_ids[place], best_values[place] = best_ids[place - 1], best_values[place - 1]
+        place -= 1
+    best_ids[place], best_values[place] = item, value
+
+
+@loop
+def best_of_each(offsets: np.ndarray, ids: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """The ids of each row's `count` largest positive values, best first and padded with -1.
+
+    >>> best_of_each(np.array([0, 3]), np.array([7, 8, 9], np.int32), np.array([1.0, -1.0, 2.0]), 3).tolist()
+    [[9, 7, -1]]
     """
-    bounds = asked.offsets[np.searchsorted(asked_rows, np.arange(len(rows) + 1))].tolist()
-    values, found = values_of(rows), np.empty(len(asked.ids), np.float32)
-    dense_row = np.zeros(width, np.float32)
-    for (start, stop), (first, last) in zip(pairwise(rows.offsets.tolist()), pairwise(bounds), strict=True):
-        dense_row[rows.ids[start:stop]] = values[start:stop]
-        found[first:last] = dense_row.take(asked.ids[first:last])
-        dense_row[rows.ids[start:stop]] = 0
-    return found
+    best_ids, best_values = np.full((len(offsets) - 1, count), -1), np.zeros((len(offsets) - 1, count))
+    for row in range(len(offsets) - 1):
+        for entry in range(offsets[row], offsets[row + 1]):
+            if values[entry] > best_values[row, -1]:
+                _insert(best_ids[row], best_values[row], np.int64(ids[entry]), values[entry])
+    return best_ids
 
 
-def row_sums(rows: Ragged, values: np.ndarray) -> np.ndarray:
-    """The sum over each row of `values`, which has a number for every entry."""
-    sums, is_filled = np.zeros(len(rows), np.float32), rows.lengths > 0
-    sums[is_filled] = np.add.reduceat(values, rows.offsets[:-1][is_filled])
-    return sums
+@loop
+def places_in_rows(offsets: np.ndarray, ids: np.ndarray, asked: np.ndarray, scratch: np.ndarray) -> np.ndarray:
+    """For each of the (rows, n) `asked` ids, its place in `ids` if its row has it, and otherwise -1."""
+    places = np.full(asked.shape, -1)
+    for row in range(len(asked)):
+        for entry in range(offsets[row], offsets[row + 1]):
+            scratch[ids[entry]] = entry + 1
+        for slot in range(asked.shape[1]):
+            if asked[row, slot] >= 0:
+                places[row, slot] = scratch[asked[row, slot]] - 1
+        for entry in range(offsets[row], offsets[row + 1]):
+            scratch[ids[entry]] = 0
+    return places
 
 
 @dataclass(frozen=True)
 class InvertedIndex:
-    """For each term, the items in which it weighs most.
+    """For each term, the items that have it, heaviest first.
 
     Example:
-        >>> items = Ragged.from_lists([[0, 1], [1, 2], [3]])
-        >>> index = InvertedIndex.build(items, num_terms=4, max_postings=10)
-        >>> index.search(Ragged.from_lists([[1, 2]]), count=3, budget=100)[0].tolist()
+        >>> items = heaviest(Ragged.from_lists([[0, 1], [1, 2], [3]]), 10)
+        >>> index = InvertedIndex.build(items, num_terms=4)
+        >>> index.search(heaviest(Ragged.from_lists([[1, 2]]), 10), count=3, budget=100)[0].tolist()
         [[1, 0, -1]]
     """
 
     postings: Ragged
+    num_items: np.ndarray  # One number.
 
     @classmethod
-    def build(cls, items: Ragged, num_terms: int, max_postings: int) -> Self:
-        """Index `items`, which are rows of weighted terms. A term keeps its `max_postings` heaviest items."""
-        return cls(keep_largest(from_matrix(to_matrix(items, num_terms).T.tocsr()), max_postings))
+    def build(cls, items: Ragged, num_terms: int) -> Self:
+        """Index `items`, which are rows of terms with int8 weights."""
+        return cls(transposed(items, num_terms), np.array([len(items)]))
 
     def search(self, queries: Ragged, count: int, budget: int) -> tuple[np.ndarray, np.ndarray]:
-        """The `count` items with the largest inner products, and those products, as `best_of_each` gives them.
+        """The `count` items with the largest positive inner products, and those products, for int8 `queries`.
 
-        A query reads at most `budget` postings. Until that bound or `max_postings` cuts in, the search is exact.
+        A query reads at most `budget` postings, the heaviest of each term. Until that bound cuts in, it is exact.
+
+        Returns:
+            Ids and products, each of shape (queries, count), best first, and padded with -1 and with 0.
         """
-        weights = values_of(queries).astype(np.float32, copy=False)
-        spans = pairwise(queries.offsets.tolist())
-        products = (self._products(queries.ids[start:stop], weights[start:stop], budget) for start, stop in spans)
-        return best_of_each(products, len(queries), count)
+        postings, num_items = self.postings, int(self.num_items[0])
+        rows = (queries.offsets, queries.ids, queries.values, postings.offsets, postings.ids, postings.values)
+        return _search(*rows, count, budget, scratch=num_items)
 
-    def _products(self, terms: np.ndarray, weights: np.ndarray, budget: int) -> tuple[np.ndarray, np.ndarray]:
-        """The items that share a term with one query, ascending, and their inner products with it."""
-        starts = self.postings.offsets[terms]
-        costs = self.postings.offsets[terms + 1] - starts
-        if costs.sum() > budget:  # The terms that give the most weight for their postings are read first.
-            order = np.argsort(costs / np.maximum(weights * weights, 1e-20), kind="stable")
-            order = order[costs[order].cumsum() <= budget]
-            starts, costs, weights = starts[order], costs[order], weights[order]
-        places = (starts + costs - costs.cumsum()).repeat(costs)
-        if len(places) == 0:
-            return places, weights[:0]
-        places += np.arange(len(places))
 
-        # Each posting becomes one 64-bit number, with its item in the high half, so that one plain sort groups them.
-        # Unlike a sparse product, that needs no accumulator with a place for every item.
-        packed = np.empty(len(places), POSTING)
-        packed["item"] = self.postings.ids.take(places)
-        packed["product"] = values_of(self.postings).take(places) * weights.repeat(costs)
-        packed.view("<i8").sort()
-        items = packed["item"]
-        is_first = np.ones(len(items), bool)
-        np.not_equal(items[1:], items[:-1], out=is_first[1:])
-        return items[is_first], np.bincount(is_first.cumsum(), packed["product"])[1:]
+def transposed(rows: Ragged, width: int) -> Ragged:
+    """For each id under `width`, the rows that have it with their int8 weights, largest in magnitude first."""
+    offsets = np.zeros(width + 1, np.int64)
+    np.cumsum(np.bincount(rows.ids, minlength=width), out=offsets[1:])
+    return Ragged(offsets, *_transpose(rows.offsets, rows.ids, rows.values, offsets))
+
+
+@loop
+def _transpose(offsets: np.ndarray, ids: np.ndarray, weights: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, ...]:
+    # Two counting sorts: by magnitude, and then by id, which keeps that order within an id.
+    next_of_magnitude = np.zeros(UNIT + 2, np.int64)
+    for weight in weights:
+        next_of_magnitude[UNIT + 1 - abs(np.int64(weight))] += 1
+    for magnitude in range(UNIT + 1):
+        next_of_magnitude[magnitude + 1] += next_of_magnitude[magnitude]
+    sorted_rows, sorted_ids = np.empty(len(ids), np.int32), np.empty(len(ids), np.int32)
+    sorted_weights = np.empty(len(ids), np.int8)
+    for row in range(len(offsets) - 1):
+        for entry in range(offsets[row], offsets[row + 1]):
+            magnitude = UNIT - abs(np.int64(weights[entry]))
+            place = next_of_magnitude[magnitude]
+            next_of_magnitude[magnitude] += 1
+            sorted_rows[place], sorted_ids[place], sorted_weights[place] = row, ids[entry], weights[entry]
+    next_of_id, rows, row_weights = starts.copy(), np.empty(len(ids), np.int32), np.empty(len(ids), np.int8)
+    for entry in range(len(ids)):
+        place = next_of_id[sorted_ids[entry]]
+        next_of_id[sorted_ids[entry]] += 1
+        rows[place], row_weights[place] = sorted_rows[entry], sorted_weights[entry]
+    return rows, row_weights
+
+
+@helper
+def _share_budget(terms: np.ndarray, weights: np.ndarray, starts: np.ndarray, budget: int) -> np.ndarray:
+    """How many postings to read of each term: in proportion to its squared weight, and what it cannot use goes on."""
+    lengths, reads, total = np.empty(len(terms), np.int64), np.zeros(len(terms), np.int64), 0
+    for place in range(len(terms)):
+        lengths[place] = starts[terms[place] + 1] - starts[terms[place]]
+        total += lengths[place]
+    if total <= budget:
+        return lengths
+    left = budget
+    for _ in range(4):
+        claims, on_offer = 1, left
+        for place in range(len(terms)):
+            claims += np.int64(weights[place]) ** 2 * int(reads[place] < lengths[place])
+        for place in range(len(terms)):
+            more = min(lengths[place] - reads[place], int(on_offer / claims * np.int64(weights[place]) ** 2))
+            reads[place] += more
+            left -= more
+    return reads
+
+
+@loop
+def _search(
+    offsets: np.ndarray,
+    terms: np.ndarray,
+    weights: np.ndarray,
+    starts: np.ndarray,
+    items: np.ndarray,
+    item_weights: np.ndarray,
+    count: int,
+    budget: int,
+    products: np.ndarray,
+) -> tuple[np.ndarray, ...]:
+    best_ids, best_products = np.full((len(offsets) - 1, count), -1), np.zeros((len(offsets) - 1, count))
+    for row in range(len(offsets) - 1):
+        row_terms, row_weights = terms[offsets[row] : offsets[row + 1]], weights[offsets[row] : offsets[row + 1]]
+        reads = _share_budget(row_terms, row_weights, starts, budget)
+        for place in range(len(row_terms)):
+            start, weight = starts[row_terms[place]], np.int32(row_weights[place])
+            for posting in range(start, start + reads[place]):
+                products[np.uint32(items[posting])] += weight * item_weights[posting]
+        # The same postings are read again, to pick the best items and to clear their sums.
+        least = 0.0
+        for place in range(len(row_terms)):
+            start = starts[row_terms[place]]
+            for posting in range(start, start + reads[place]):
+                item = np.uint32(items[posting])
+                if products[item] > least:
+                    _insert(best_ids[row], best_products[row], np.int64(item), np.float64(products[item]))
+                    least = best_products[row, -1]
+                products[item] = 0
+        for place in range(count):
+            best_products[row, place] /= UNIT * UNIT
+    return best_ids, best_products

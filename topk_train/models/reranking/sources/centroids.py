@@ -7,16 +7,10 @@ import numpy as np
 
 from topk_train.data.dataset import Dataset
 from topk_train.data.rows import join_rows
+from topk_train.models.reranking.loops import loop
 from topk_train.models.reranking.source import Findings, RowContent, Source
-from topk_train.models.reranking.sparse_search import (
-    from_matrix,
-    keep_largest,
-    row_sums,
-    to_matrix,
-    unit_rows,
-    values_in_rows,
-    values_of,
-)
+from topk_train.models.reranking.sparse_search import UNIT, heaviest, values_of
+from topk_train.models.reranking.stored_rows import StoredRows
 from topk_train.ragged import Ragged
 
 FEATURES_PER_LABEL = 64
@@ -31,35 +25,63 @@ class Centroids(Source):
     columns: ClassVar[tuple[str, ...]] = ("cosine", "share_present")
     holds_rows: ClassVar[bool] = True  # The mean of a label with one row is that row.
 
-    centroids: Ragged
+    centroids: Ragged  # With int8 weights.
     num_features: np.ndarray  # One number.
 
     @classmethod
     def build(cls, dataset: Dataset) -> Self | None:
-        bags = dataset.train.features.bags
-        if bags is None or bags.values is None:
+        from scipy.sparse import csr_array
+
+        def to_matrix(rows: Ragged, width: int) -> csr_array:
+            parts = (values_of(rows).astype(np.float32), rows.ids, rows.offsets.astype(np.int32))
+            return csr_array(parts, shape=(len(rows), width))
+
+        if (stored := StoredRows.of(dataset)) is None:
             return None
-        features = to_matrix(unit_rows(bags), dataset.num_features)
-        rows_of_label = to_matrix(dataset.train.labels, dataset.num_labels).T.tocsr()
-        sums = (
-            from_matrix(rows_of_label[start : start + LABELS_PER_PASS] @ features)
-            for start in range(0, dataset.num_labels, LABELS_PER_PASS)
-        )
-        centroids = join_rows([unit_rows(keep_largest(part, FEATURES_PER_LABEL)) for part in sums])
-        return cls(centroids, np.array([dataset.num_features]))
+        features = to_matrix(stored.bags, dataset.num_features)
+        rows_of_label, parts = to_matrix(stored.labels, dataset.num_labels).T.tocsr(), []
+        for start in range(0, dataset.num_labels, LABELS_PER_PASS):
+            sums = rows_of_label[start : start + LABELS_PER_PASS] @ features
+            rows = Ragged(sums.indptr.astype(np.int64), sums.indices.astype(np.int32, copy=False), sums.data)
+            parts.append(heaviest(rows, FEATURES_PER_LABEL))
+        return cls(join_rows(parts), np.array([dataset.num_features]))
 
     def look_up(self, rows: RowContent) -> Findings:
-        assert rows.bags is not None
-        bags = unit_rows(rows.bags)
+        bags, means = rows.queries, self.centroids
 
-        def evidence(asked_rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-            centroids = self.centroids.take(labels)
-            weights = values_of(centroids)
-            in_row = values_in_rows(bags, asked_rows, centroids, int(self.num_features[0]))
-            cosines = row_sums(centroids, weights * in_row)
-            return np.column_stack([cosines, row_sums(centroids, weights * weights * (in_row != 0))])
+        def evidence(labels: np.ndarray) -> np.ndarray:
+            arrays = (bags.offsets, bags.ids, bags.values, means.offsets, means.ids, means.values)
+            return _compare(labels, *arrays, scratch=int(self.num_features[0]))
 
         return Findings(np.empty((len(bags), 0), np.int64), evidence)
+
+
+@loop
+def _compare(
+    labels: np.ndarray,
+    offsets: np.ndarray,
+    features: np.ndarray,
+    weights: np.ndarray,
+    mean_offsets: np.ndarray,
+    mean_features: np.ndarray,
+    mean_weights: np.ndarray,
+    dense_row: np.ndarray,
+) -> np.ndarray:
+    evidence = np.zeros((len(labels), labels.shape[1], 2), np.float32)
+    for row in range(len(labels)):
+        for entry in range(offsets[row], offsets[row + 1]):
+            dense_row[features[entry]] = weights[entry]
+        for slot in range(labels.shape[1]):
+            if labels[row, slot] >= 0:
+                product = present = 0
+                for entry in range(mean_offsets[labels[row, slot]], mean_offsets[labels[row, slot] + 1]):
+                    weight, own_weight = np.int64(mean_weights[entry]), dense_row[np.uint32(mean_features[entry])]
+                    product += weight * own_weight
+                    present += weight * weight * (own_weight != 0)
+                evidence[row, slot, 0], evidence[row, slot, 1] = product / UNIT**2, present / UNIT**2
+        for entry in range(offsets[row], offsets[row + 1]):
+            dense_row[features[entry]] = 0
+    return evidence
 
 
 SOURCE = Centroids

@@ -1,69 +1,99 @@
 """Evidence from the training rows that are nearest to a row, by the cosine of their features."""
 
+import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import ClassVar, Self
 
 import numpy as np
 
-from topk_train.data.dataset import Dataset
-from topk_train.data.rows import row_of_each
-from topk_train.models.reranking.source import Findings, RowContent, Source
-from topk_train.models.reranking.sparse_search import InvertedIndex, best_of_each, unit_rows
+from topk_train.data.dataset import Dataset, Split
+from topk_train.data.features import Features
+from topk_train.data.texts import Texts
+from topk_train.models.reranking.loops import loop
+from topk_train.models.reranking.source import Findings, Reasons, RowContent, Source
+from topk_train.models.reranking.sparse_search import (
+    UNIT,
+    InvertedIndex,
+    best_of_each,
+    places_in_rows,
+    transposed,
+    values_of,
+)
+from topk_train.models.reranking.stored_rows import StoredRows
 from topk_train.ragged import Ragged
 
 NEIGHBOURS = 40
 PROPOSED_LABELS = 24
-MAX_POSTINGS = 1000  # For a feature. One that is in more rows says little about which of them is nearest.
 POSTINGS_PER_QUERY = 8000
-VOTE_COLUMNS = ("broad_vote", "sharp_vote", "nearest_cosine", "nearest_rank", "cosine_sum", "shared_vote")
+SHOWN_ROWS = 3  # For a label, in its reasons.
+VOTE_COLUMNS = ("broad_vote", "sharp_vote", "shared_vote", "nearest_cosine", "nearest_rank", "cosine_sum")
 
 
-def count_votes(neighbours: np.ndarray, cosines: np.ndarray, row_labels: Ragged) -> Findings:
+def count_votes(neighbours: np.ndarray, cosines: np.ndarray, row_labels: Ragged, num_labels: int) -> Findings:
     """Let each row's neighbours vote for their labels.
 
     Args:
         neighbours: Training rows, shape (rows, n), nearest first and padded with -1.
         cosines: Their similarities, of the same shape.
         row_labels: The labels of every training row.
+        num_labels: The range of those labels.
 
     Returns:
         The labels with the most votes, and evidence with the columns `VOTE_COLUMNS`.
     """
-    rows, ranks = np.nonzero(neighbours >= 0)
-    labels = row_labels.take(neighbours[rows, ranks])
-    voter = row_of_each(labels)
-    rows, ranks = rows[voter], ranks[voter]
-    pairs, nearest, pair_of_vote = np.unique(rows << 32 | labels.ids, return_index=True, return_inverse=True)
-    relative = cosines / cosines[:, :1].clip(1e-12)
+    offsets, labels, votes = _votes(neighbours, cosines, row_labels.offsets, row_labels.ids, scratch=num_labels)
 
-    def share_of_votes(sharpness: int, divisor: np.ndarray | int = 1) -> np.ndarray:
-        weights = relative**sharpness
-        weights /= weights.sum(axis=1, keepdims=True).clip(1e-12)
-        return np.bincount(pair_of_vote, weights[rows, ranks] / divisor, len(pairs))
+    def evidence(asked: np.ndarray) -> np.ndarray:
+        return votes.take(places_in_rows(offsets, labels, asked, scratch=num_labels), axis=0)
 
-    proposing_vote = share_of_votes(4, labels.lengths[voter])
-    table = np.zeros((len(pairs) + 1, len(VOTE_COLUMNS)), np.float32)  # The last row is for labels without a vote.
-    table[:-1, 0] = np.sqrt(share_of_votes(2))
-    table[:-1, 1] = np.sqrt(share_of_votes(8))
-    table[:-1, 2] = cosines[rows[nearest], ranks[nearest]]
-    table[:-1, 3] = 1 / np.sqrt(1 + ranks[nearest])
-    table[:-1, 4] = np.log1p(np.bincount(pair_of_vote, cosines[rows, ranks], len(pairs)))
-    table[:-1, 5] = np.sqrt(proposing_vote)
+    shared_votes = votes[:, VOTE_COLUMNS.index("shared_vote")].copy()
+    return Findings(best_of_each(offsets, labels, shared_votes, PROPOSED_LABELS), evidence)
 
-    def evidence(asked_rows: np.ndarray, asked_labels: np.ndarray) -> np.ndarray:
-        asked = asked_rows << 32 | asked_labels
-        places = np.searchsorted(pairs, asked)
-        return table[np.where(np.append(pairs, -1)[places] == asked, places, -1)]
 
-    spans = pairwise(np.searchsorted(pairs, np.arange(len(neighbours) + 1) << 32).tolist())
-    votes = ((pairs[start:stop] & 0xFFFFFFFF, proposing_vote[start:stop]) for start, stop in spans)
-    return Findings(best_of_each(votes, len(neighbours), PROPOSED_LABELS)[0], evidence)
+@loop
+def _votes(
+    neighbours: np.ndarray, cosines: np.ndarray, label_offsets: np.ndarray, labels: np.ndarray, place_of: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Each row's distinct labels and their `VOTE_COLUMNS`. One more line, of zeros, is for labels without a vote."""
+    room = 1
+    for neighbour in neighbours.ravel():
+        room += label_offsets[neighbour + 1] - label_offsets[neighbour] if neighbour >= 0 else 0
+    offsets, voted, size = np.zeros(len(neighbours) + 1, np.int64), np.empty(room, np.int32), 0
+    votes = np.zeros((room, 6))
+    for row in range(len(neighbours)):
+        all_broad = all_sharp = all_shared = 0.0
+        for rank in range(neighbours.shape[1]):
+            neighbour, cosine = neighbours[row, rank], cosines[row, rank]
+            if neighbour < 0:
+                break
+            # A vote's weight is the cosine, relative to the nearest one's, to the power 2, 4 or 8.
+            broad = cosine * cosine / (cosines[row, 0] * cosines[row, 0])
+            shared = broad * broad
+            all_broad, all_sharp, all_shared = all_broad + broad, all_sharp + shared * shared, all_shared + shared
+            own_labels = labels[label_offsets[neighbour] : label_offsets[neighbour + 1]]
+            for label in own_labels:
+                if place_of[label] == 0:
+                    voted[size], votes[size, 3], votes[size, 4] = label, cosine, 1 / math.sqrt(1 + rank)
+                    size += 1
+                    place_of[label] = size
+                place = place_of[label] - 1
+                votes[place, 0] += broad
+                votes[place, 1] += shared * shared
+                votes[place, 2] += shared / len(own_labels)
+                votes[place, 5] += cosine
+        for place in range(offsets[row], size):
+            place_of[voted[place]] = 0
+            for column, total in ((0, all_broad), (1, all_sharp), (2, all_shared), (5, 1.0)):
+                votes[place, column] = math.sqrt(votes[place, column] / total)
+        offsets[row + 1] = size
+    return offsets, voted[:size], votes[: size + 1]
 
 
 @dataclass(frozen=True)
 class Neighbours(Source):
-    """An inverted index of the training rows' features, and those rows' labels."""
+    """An inverted index of the training rows' heaviest features, and those rows' labels."""
 
     kind: ClassVar[str] = "neighbours"
     columns: ClassVar[tuple[str, ...]] = VOTE_COLUMNS
@@ -71,18 +101,41 @@ class Neighbours(Source):
 
     index: InvertedIndex
     row_labels: Ragged
+    num_labels: np.ndarray  # One number.
+    id_offsets: np.ndarray  # The rows' own ids as JSON, in the form of `Texts`.
+    id_bytes: np.ndarray
 
     @classmethod
     def build(cls, dataset: Dataset) -> Self | None:
-        bags = dataset.train.features.bags
-        if bags is None or bags.values is None:  # Bags without weights are a transformer's tokens.
+        if (stored := StoredRows.of(dataset)) is None:
             return None
-        return cls(InvertedIndex.build(unit_rows(bags), dataset.num_features, MAX_POSTINGS), dataset.train.labels)
+        index, own_ids = InvertedIndex.build(stored.bags, dataset.num_features), dataset.train.ids
+        ids = stored.places.tolist() if own_ids is None else (own_ids[row] for row in stored.places.tolist())
+        as_json = Texts.of(json.dumps(item) if isinstance(item, str | None) else str(item) for item in ids)
+        return cls(index, stored.labels, np.array([dataset.num_labels]), as_json.offsets, as_json.data)
+
+    def stored_split(self) -> Split:
+        """The rows that it holds: their heaviest features, of length about 1, their labels and their ids."""
+        rows = transposed(self.index.postings, len(self.row_labels))
+        bags = Ragged(rows.offsets, rows.ids, values_of(rows) / np.float32(UNIT))
+        return Split(Features(bags), self.row_labels, ids=list(map(json.loads, Texts(self.id_offsets, self.id_bytes))))
 
     def look_up(self, rows: RowContent) -> Findings:
-        assert rows.bags is not None
-        nearest = self.index.search(unit_rows(rows.bags), NEIGHBOURS, POSTINGS_PER_QUERY)
-        return count_votes(*nearest, self.row_labels)
+        nearest = self.index.search(rows.queries, NEIGHBOURS, POSTINGS_PER_QUERY)
+        return count_votes(*nearest, self.row_labels, int(self.num_labels[0]))
+
+    def reasons(self, rows: RowContent, labels: np.ndarray, model_texts: Sequence[str] | None) -> Reasons:
+        nearest, cosines = self.index.search(rows.queries, NEIGHBOURS, POSTINGS_PER_QUERY)
+        own_ids = Texts(self.id_offsets, self.id_bytes)
+        for row, row_labels in enumerate(labels.tolist()):
+            similar: dict[int, list[dict[str, object]]] = {label: [] for label in row_labels}
+            for neighbour, cosine in zip(nearest[row].tolist(), cosines[row].tolist(), strict=True):
+                for label in similar.keys() & (self.row_labels.row(neighbour).tolist() if neighbour >= 0 else ()):
+                    similar[label].append(
+                        {"id": json.loads(own_ids[neighbour]), "similarity": round(min(cosine, 1), 3)}
+                    )
+            for place, label in enumerate(row_labels):
+                yield row, place, {"similar_rows": similar[label][:SHOWN_ROWS]}
 
 
 SOURCE = Neighbours

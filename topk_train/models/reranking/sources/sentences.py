@@ -62,14 +62,18 @@ class Sentences(Source):
     def for_fold(self, fold: Dataset) -> Self:
         return self
 
+    def extended(self, new_rows: Dataset, all_rows: Dataset) -> Self:
+        return self if new_rows.num_labels == self.graph.ntotal else self.build(new_rows, self.encoder) or self
+
     def look_up(self, rows: RowContent) -> Findings:
         vectors = self.encoder.transform(rows.texts).dense
         nearest, proposed = self.graph.search(vectors, min(PROPOSED_LABELS, self.graph.ntotal))
         nearest = nearest.clip(-1, 1)  # FAISS pads with the lowest float.
 
-        def evidence(asked_rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-            cosines = np.vecdot(self.graph.reconstruct_batch(labels), vectors[asked_rows])
-            return np.column_stack([cosines, cosines - nearest[asked_rows, 0], cosines - nearest[asked_rows, -1]])
+        def evidence(labels: np.ndarray) -> np.ndarray:
+            names = self.graph.reconstruct_batch(labels.clip(0).ravel()).reshape(*labels.shape, -1)
+            cosines = np.vecdot(names, vectors[:, None])
+            return np.stack([cosines, cosines - nearest[:, :1], cosines - nearest[:, -1:]], axis=2)
 
         return Findings(proposed, evidence)
 

@@ -1,0 +1,36 @@
+"""The part of the training rows that the second stage keeps: their heaviest features, within a bound on them all."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from topk_train.data.dataset import Dataset
+from topk_train.data.rows import join_rows
+from topk_train.models.reranking.sparse_search import heaviest
+from topk_train.ragged import Ragged
+
+MOST_FEATURES, LEAST_FEATURES = 128, 16  # Of a row. Its lighter features seldom change which rows are nearest.
+MOST_ENTRIES = 2**25  # Of all rows, at 5 bytes each. Past that, rows get shorter, and then fewer.
+ENTRIES_PER_PASS = 2**22
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Training rows, evenly spaced if they are too many to keep."""
+
+    places: np.ndarray  # In the training split.
+    bags: Ragged  # With int8 weights.
+    labels: Ragged
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Self | None:
+        """None unless the rows are weighted bags. Bags without weights are a transformer's tokens."""
+        bags = dataset.train.features.bags
+        if bags is None or bags.values is None:
+            return None
+        count = min(len(bags), MOST_ENTRIES // LEAST_FEATURES)
+        places, length = np.arange(count) * len(bags) // count, min(MOST_FEATURES, MOST_ENTRIES // count)
+        passes = np.array_split(places, min(count, int(bags.offsets[-1]) // ENTRIES_PER_PASS + 1))
+        kept = join_rows([heaviest(bags.take(rows), length) for rows in passes])
+        return cls(places, kept, dataset.train.labels.take(places))
