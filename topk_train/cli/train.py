@@ -11,6 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from topk_train.cli.local_trials import restore_gpus
 from topk_train.cli.rank import run_rank
 from topk_train.cli.run_folder import choose_folder, claim
 from topk_train.cli.settings import typed_config
@@ -70,6 +71,7 @@ def _wait_for_first(placement: Placement | None) -> None:
 
 def run(config: DictConfig) -> None:
     """Choose the run's folder, and train in this process or in one for each device."""
+    restore_gpus()
     placement = find_placement()
     with _one_message(placement):
         settings = typed_config(config, HydraConfig.get().overrides.task)

@@ -14,11 +14,11 @@ from topk_train.data.dataset import Dataset
 from topk_train.data.torch_datasets import from_torch
 from topk_train.errors import UserError
 from topk_train.inference.predictor import Predictor
-from topk_train.inference.saved_model import SavedModel, resolve_device
+from topk_train.inference.saved_model import SavedModel
 from topk_train.kernels.warm_up import warm_up
 from topk_train.models.reranking.pool import first_stage_candidates
 from topk_train.models.reranking.sources.sentences import load_sentence_encoder
-from topk_train.parallel.job import join_job
+from topk_train.parallel.job import choose_device, join_job
 from topk_train.training import builders, continuation, run_files
 from topk_train.training.baseline import with_baseline
 from topk_train.training.callbacks.best_weights import BestWeightsCallback
@@ -98,7 +98,7 @@ def fit(
         config = with_text_options_of(checkpoint, config)
 
     trainer, threads = config.trainer, _thread_count(config)
-    job = join_job(resolve_device(config.device), trainer.devices, trainer.num_nodes, trainer.timeout_minutes)  # type: ignore[arg-type]
+    job = join_job(choose_device(config.device), trainer.devices, trainer.num_nodes, trainer.timeout_minutes)  # type: ignore[arg-type]
     with job as (ranks, device), training_process(threads, ranks.rank, device):
         # The data settles every `auto`.
         start = continuation.load_start(config, encoder)

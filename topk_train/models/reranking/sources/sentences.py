@@ -10,6 +10,7 @@ from topk_train.data.array_files import load_array
 from topk_train.data.dataset import Dataset
 from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.errors import UserError
+from topk_train.models.faiss_import import import_faiss
 from topk_train.models.reranking.source import Findings, RowContent, Source
 
 PROPOSED_LABELS = 20
@@ -49,8 +50,7 @@ class Sentences(Source):
         names = dataset.label_texts or dataset.label_names
         if encoder is None or names is None or dataset.train.texts is None:
             return None
-        import faiss
-
+        faiss = import_faiss()
         graph = faiss.IndexHNSWSQ(
             encoder.width, faiss.ScalarQuantizer.QT_fp16, GRAPH_DEGREE, faiss.METRIC_INNER_PRODUCT
         )
@@ -78,15 +78,13 @@ class Sentences(Source):
         return Findings(proposed, evidence)
 
     def save(self, folder: Path) -> dict[str, Any]:
-        import faiss
-
+        faiss = import_faiss()
         np.save(folder / GRAPH_FILE, faiss.serialize_index(self.graph))
         return {"encoder": save_featurizer(self.encoder, folder / ENCODER_FOLDER)}
 
     @classmethod
     def load(cls, folder: Path, options: dict[str, Any]) -> Self:
-        import faiss
-
+        faiss = import_faiss()
         graph = faiss.deserialize_index(load_array(folder / GRAPH_FILE, np.uint8))
         return cls(load_featurizer(folder / ENCODER_FOLDER, options["encoder"]), graph)
 
