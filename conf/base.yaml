@@ -13,7 +13,7 @@ hydra:
     name: topk_train
   help:
     template: |
-      usage: python -m topk_train [train|prepare|evaluate|predict|serve|compare|paper] [key=value ...]
+      usage: python -m topk_train [train|prepare|evaluate|predict|edit|serve|compare|paper] [key=value ...]
 
       == Groups (choose with group=name) ==
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from topk_train.errors import UserError
 
-COMMANDS = ("train", "prepare", "evaluate", "predict", "serve", "compare", "paper")
+COMMANDS = ("train", "prepare", "evaluate", "predict", "edit", "serve", "compare", "paper")
 FLAGS_WITH_VALUE = {"--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp", "--cfg", "-c", "--package"}
 # Hydra's grammar rejects ordinary paths, column names and separators, so the values of these keys are quoted.
 TEXT_KEYS = {"train", "val", "test", "root", "input", "output", "resume", "init_from", "label_texts", "label_names"}
+TEXT_KEYS |= {"only", "subset", "remove_subset"}
 TEXT_KEY_ENDINGS = ("_dir", "_file", "_column", "_columns", "_separator", "_prefix", "_labels", "delimiter", "_names")
 
 

@@ -21,6 +21,9 @@ from topk_train.cli.run_folder import sweep_folder
 from topk_train.errors import UserError
 from topk_train.training.presets import CONF
 
+# What the install for inference alone leaves out.
+TRAINING_PACKAGES = ("torch", "pytorch_lightning", "torchvision", "sklearn", "scipy", "matplotlib", "PIL", "wandb")
+
 
 def log_to_stderr() -> None:
     """Show the package's log on standard error, which keeps standard output for results."""
@@ -37,6 +40,11 @@ def explain(error: BaseException) -> str | None:
     while cause is not None:  # Hydra wraps what a `_target_` raises.
         if isinstance(cause, UserError):
             return str(cause)
+        if isinstance(cause, ModuleNotFoundError) and cause.name in TRAINING_PACKAGES:
+            return (
+                f"this needs {cause.name}, which is not installed. Bag and linear models answer without it; for "
+                "training and for other models, install the whole package with `pip install .` in a clone"
+            )
         cause = cause.__cause__
     if isinstance(error, HydraException | OmegaConfBaseException):
         message = str(error).split("\nConfig search path")[0].split("\n    full_key")[0].strip()

@@ -5,24 +5,12 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from topk_train.cli.model_input import encoded_input, listed, load_predictor, output_path, switch
-from topk_train.data.reading.source import open_source
+from topk_train.cli.label_options import allow_repeats, allowed_labels, named_labels
+from topk_train.cli.model_input import encoded_input, load_predictor, output_path, switch
 from topk_train.errors import UserError
 from topk_train.inference.output_files import PREDICTION_FORMATS, format_for, open_predictions
 
 log = logging.getLogger(__name__)
-
-
-def _named_labels(config: DictConfig, option: str) -> list[str] | None:
-    """The labels that `OPTION_labels` and `OPTION_file` name together, or None if neither is set."""
-    given, path = config[f"{option}_labels"], config[f"{option}_file"]
-    if given is None and path is None:
-        return None
-    names = list(map(str, listed(given)))
-    if path is not None:
-        with open_source(Path(path).expanduser(), config.encoding) as source:
-            names += filter(None, (line.strip() for _, line in source.lines()))
-    return names
 
 
 def _output_format(chosen: str, path: Path | None) -> str:
@@ -38,19 +26,24 @@ def run(config: DictConfig) -> None:
     predictor = load_predictor(config)
     query = predictor.query(
         config.k,
-        exclude=_named_labels(config, "exclude"),
-        only=_named_labels(config, "only"),
+        exclude=named_labels(config, "exclude"),
+        only=allowed_labels(config),
         threshold=config.threshold,
+        explain="explain" in config and switch(config, "explain"),
+        allow_repeats=allow_repeats(config),
         **{key: switch(config, key) for key in ("ignore_unknown", "probabilities", "variable_size", "exact")},
     )
     num_rows = num_blank_rows = 0
-    with open_predictions(path, output_format, min(query.k, predictor.num_labels), query.probabilities) as writer:
+    width, has_names = min(query.k, predictor.num_labels), predictor.model.label_texts is not None
+    with open_predictions(
+        path, output_format, width, query.probabilities, names=has_names, reasons=query.explain
+    ) as writer:
         for rows in encoded_input(config, predictor, need_labels=False):
             writer.write(rows.first_row, rows.ids, predictor.answer(rows.hidden, query))
             num_rows += len(rows.hidden)
             num_blank_rows += int(predictor.blind_rows(rows.hidden).sum())
     if num_blank_rows:
-        marks_them = predictor.model.encoder.marks_blind_rows
+        marks_them = predictor.model.row_encoder.marks_blind_rows
         outcome = "they get the commonest labels" if marks_them else "all of their scores are 0"
         log.warning("%s rows hold nothing that the model knows, so %s.", f"{num_blank_rows:,}", outcome)
     log.info("Predicted %s rows%s.", f"{num_rows:,}", f" into {path}" if path else "")

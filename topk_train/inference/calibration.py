@@ -1,6 +1,7 @@
 """Turns scores into the probability that a shown label is a true one."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,6 +27,14 @@ class Calibration:
     weights: tuple[float, ...]
     bias: float
     rows: int
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        """The calibration with these fields. Raises `ValueError` unless they are finite numbers."""
+        calibration = cls(tuple(map(float, saved["weights"])), float(saved["bias"]), int(saved["rows"]))
+        if not np.isfinite([*calibration.weights, calibration.bias]).all():
+            raise ValueError("its calibration is not finite")
+        return calibration
 
     @property
     def depth(self) -> int:

@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
 
+from topk_train.inference.mapped_arrays import map_arrays, write_arrays
+from topk_train.inference.tables import VectorTable, row_blocks
 from topk_train.models.faiss_import import import_faiss
 
 faiss: Any = import_faiss()
@@ -44,9 +45,12 @@ def _dims_per_code(labels: int, dim: int) -> int:
     return 3 if dim < 480 else 4
 
 
-def _training_sample(vectors: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
+def _training_sample(vectors: VectorTable, size: int, rng: np.random.Generator) -> np.ndarray:
     """The label vectors that FAISS learns its lists and codes from. Long ones are drawn more often."""
-    shares = np.vecdot(vectors, vectors).astype(np.float64)
+    shares = np.empty(len(vectors))
+    for block in row_blocks(*vectors.shape):
+        rows = vectors[block]
+        shares[block] = np.vecdot(rows, rows)
     shares += UNIFORM_SHARE * shares.mean() or 1
     return vectors[np.sort(rng.choice(len(vectors), size, p=shares / shares.sum()))]
 
@@ -94,7 +98,7 @@ class CodeIndex:
     projection: np.ndarray
 
     @classmethod
-    def build(cls, vectors: np.ndarray, examples: np.ndarray, queries: np.ndarray, last_scores: np.ndarray) -> Self:
+    def build(cls, vectors: VectorTable, examples: np.ndarray, queries: np.ndarray, last_scores: np.ndarray) -> Self:
         """Train the codes, and add every label.
 
         Args:
@@ -128,9 +132,8 @@ class CodeIndex:
         codes.cp.min_points_per_centroid = codes.pq.cp.min_points_per_centroid = 1
         codes.pq.cp.max_points_per_centroid = 64
         codes.train(_directions(sample, tau))
-        step = max(1, ADD_CHUNK_FLOATS // width)
-        for start in range(0, len(vectors), step):
-            codes.add(_directions((vectors[start : start + step] - centre) @ for_labels, tau))
+        for block in row_blocks(len(vectors), width, ADD_CHUNK_FLOATS):
+            codes.add(_directions((vectors[block] - centre) @ for_labels, tau))
         # A label joins its nearest list, but a query probes the lists with the best scores.
         centroids.metric_type = faiss.METRIC_INNER_PRODUCT
         return cls(codes, np.ascontiguousarray(for_queries.T))
@@ -184,12 +187,13 @@ class CodeIndex:
     def save(self, folder: Path) -> None:
         """Write the codes and the projection into `folder`."""
         faiss.write_index(self.codes, str(folder / CODES_FILE))
-        save_file({"projection": self.projection}, folder / PROJECTION_FILE)
+        # FAISS reports no error if the disk fills up under its last block. Writing the next file then does.
+        write_arrays(folder / PROJECTION_FILE, {"projection": self.projection})
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Read what `save` wrote."""
-        return cls(faiss.read_index(str(folder / CODES_FILE)), load_file(folder / PROJECTION_FILE)["projection"])
+        return cls(faiss.read_index(str(folder / CODES_FILE)), map_arrays(folder / PROJECTION_FILE)["projection"])
 
 
 @dataclass
@@ -208,7 +212,7 @@ class FlatCodes:
     ids: np.ndarray
 
     @classmethod
-    def build(cls, vectors: np.ndarray, ids: np.ndarray) -> Self:
+    def build(cls, vectors: VectorTable, ids: np.ndarray) -> Self:
         """Encode the rows `ids` of `vectors`, which has shape (labels, dim)."""
         if len(ids) <= MOST_UNCODED_LABELS:
             return cls(None, ids)
@@ -232,12 +236,12 @@ class FlatCodes:
         arrays = {"ids": self.ids}
         if self.codes is not None:
             arrays["codes"] = faiss.serialize_index(self.codes)
-        save_file(arrays, folder / FLAT_CODES_FILE)
+        write_arrays(folder / FLAT_CODES_FILE, arrays)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Read what `save` wrote."""
-        arrays = load_file(folder / FLAT_CODES_FILE)
+        arrays = map_arrays(folder / FLAT_CODES_FILE)
         return cls(faiss.deserialize_index(arrays["codes"]) if "codes" in arrays else None, arrays["ids"])
 
 

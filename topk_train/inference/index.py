@@ -10,24 +10,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 
 from topk_train.errors import RowError, UserError
-from topk_train.inference.index_tuning import tune
+from topk_train.inference.exact_search import best_places, column_scores, shortlists
+from topk_train.inference.index_tuning import Effort, exact_cost, tune
+from topk_train.inference.manifest import checked_number
+from topk_train.inference.tables import NarrowTable, VectorTable
 
 if TYPE_CHECKING:
+    import torch
+
     from topk_train.inference.faiss_index import CodeIndex, FlatCodes
 
 log = logging.getLogger(__name__)
 
 KINDS = ("auto", "exact", "ivfpq")
 MIN_LABELS_FOR_CODES = 256  # Under this, there is too little to train the codes on.
-MIN_LABELS_FOR_AUTO = 5000  # Under this, exact search is about as quick.
-MAX_TUNING_QUERIES = 2000
-LARGE_TABLE_FLOATS = 2**26  # Above this, half as many queries: finding their exact answers dominates the build.
+MIN_LABELS_FOR_AUTO = 5000  # Under this, exact search is quicker at any dimension.
+MAX_TUNING_QUERIES = 1000  # Finding their exact answers is much of the build.
 LARGEST_QUERY_VALUE = 1e15  # Far beyond real use, and far short of overflowing a score.
 MAX_GATHERED_LABELS = 8192
-MAX_UNSTREAMED_SCORES = 2**21
 UNSEEN_CANDIDATES_PER_PLACE = 4
 ROUNDING_MARGIN = 8  # A matrix product's rounding depends on the batch, so a few more labels are scored again.
 
@@ -43,15 +45,6 @@ def checked_queries(hidden: Any, dim: int) -> np.ndarray:
     return queries
 
 
-def _best_ids(scores: np.ndarray, count: int) -> np.ndarray:
-    """The ids of the `count` best scores, in no order. Among equal scores, the lowest ids win."""
-    if count >= len(scores):
-        return np.arange(len(scores))
-    lowest_kept = np.partition(scores, -count)[-count]
-    better, tied = np.flatnonzero(scores > lowest_kept), np.flatnonzero(scores == lowest_kept)
-    return np.concatenate([better, tied[: count - len(better)]])
-
-
 def search_recall(found_scores: np.ndarray, exact_scores: np.ndarray) -> float:
     """The share of found labels that belong in the exact top k. A label that ties with the k-th one does."""
     tolerance = 1e-6 * np.abs(exact_scores).max(axis=1, keepdims=True)
@@ -65,7 +58,7 @@ class LabelIndex:
     Each query is answered on its own, so an answer never depends on the rest of its batch.
 
     Attributes:
-        vectors: float32, shape (labels, dim). They are shared with the caller, and often memory-mapped.
+        vectors: Shape (labels, dim), as float32 or in 8 bits. They are shared with the caller, and often memory-mapped.
         k: The cut-off at which the search was tuned and measured.
         codes: The compressed vectors that propose candidates, or None for exact search.
         probes: How many inverted lists of the codes a query scans.
@@ -80,23 +73,30 @@ class LabelIndex:
         (array([[3., 2.]], dtype=float32), array([[1, 2]]))
     """
 
-    vectors: np.ndarray
+    vectors: VectorTable
     k: int
     codes: "CodeIndex | None" = None
     probes: int = 0
     candidates: int = 0
     recall: float = 1.0
     latency_ms: float = 0.0
-    device: torch.device | str = "cpu"
+    device: "torch.device | str" = "cpu"
     unseen_codes: "FlatCodes | None" = None
 
     @cached_property
-    def _table(self) -> torch.Tensor:
-        # DLPack shares a read-only memory map without the warning of `from_numpy`. Nothing writes to it.
-        return torch.from_dlpack(self.vectors).to(self.device)
+    def tensor(self) -> "torch.Tensor":
+        """The vectors as a float32 tensor on the CPU. It shares their memory, unless they are in 8 bits."""
+        import torch
+
+        # DLPack shares a read-only memory map without the warning of `from_numpy`.
+        return torch.from_dlpack(np.asarray(self.vectors))
+
+    @cached_property
+    def _tensor_on_device(self) -> "torch.Tensor":
+        return self.tensor.to(self.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_table"}  # It would be a second copy.
+        return {name: value for name, value in vars(self).items() if "tensor" not in name}  # They would be copies.
 
     @property
     def description(self) -> str:
@@ -133,30 +133,38 @@ class LabelIndex:
         # The effort was tuned for `self.k`. A larger k gets candidates in proportion, and probes by the square root.
         num_candidates = max(self.candidates * max(k, self.k) // self.k, width)
         probes = math.ceil(self.probes * math.sqrt(k / self.k)) if k > self.k else None
-        codes_save_work = num_candidates <= max(len(self.vectors) // 4, self.candidates)
-        codes = self.codes if codes_save_work and not exact else None
+        is_tuned_for = k <= self.k and num_candidates <= max(len(self.vectors) // 4, self.candidates)
+        is_worth_it = is_tuned_for or self.beats_exact(Effort(probes or self.probes, num_candidates))
+        codes = self.codes if is_worth_it and not exact else None
         scores, ids = np.empty((len(queries), width), np.float32), np.empty((len(queries), width), np.int64)
         exact_rows = []
         for row, query in enumerate(queries):
-            if codes is not None:
-                if np.count_nonzero(query) <= 1:
-                    # A blind row scores by one column, or ties all labels. The codes know neither case.
-                    column = np.abs(query).argmax()
-                    proposed = _best_ids(self.vectors[:, column] * query[column], width)
-                else:
-                    proposed = codes.propose(query, num_candidates, probes)
-                    if self.unseen_codes is not None:
-                        unseen = self.unseen_codes.propose(query, UNSEEN_CANDIDATES_PER_PLACE * max(k, self.k))
-                        proposed = np.union1d(proposed, unseen)
-                if len(proposed) >= width:
-                    scores[row], ids[row] = self.rank(query, proposed, width)
-                    continue
-            exact_rows.append(row)
+            proposed = None
+            if np.count_nonzero(query) <= 1:
+                # A blind row scores by one column, or ties all labels. The codes know neither case.
+                proposed = best_places(column_scores(self.vectors, query), width)
+            elif codes is not None:
+                proposed = codes.propose(query, num_candidates, probes)
+                if self.unseen_codes is not None:
+                    unseen = self.unseen_codes.propose(query, UNSEEN_CANDIDATES_PER_PLACE * max(k, self.k))
+                    proposed = np.union1d(proposed, unseen)
+            if proposed is not None and len(proposed) >= width:
+                scores[row], ids[row] = self.rank(query, proposed, width)
+            else:
+                exact_rows.append(row)
         if exact_rows:
-            shortlists = self._shortlists(queries[exact_rows], width + ROUNDING_MARGIN)
-            for row, shortlist in zip(exact_rows, shortlists, strict=True):
+            found = self._shortlists(queries[exact_rows], width + ROUNDING_MARGIN)
+            for row, shortlist in zip(exact_rows, found, strict=True):
                 scores[row], ids[row] = self.rank(queries[row], shortlist, width)
         return scores, ids
+
+    def beats_exact(self, effort: Effort) -> bool:
+        """Whether the codes, searched with this effort, cost clearly less than scoring every label."""
+        if self.codes is None:
+            return False
+        labels, dim = self.vectors.shape
+        labels_scanned = labels * min(1, effort.probes / self.codes.lists)
+        return 2 * effort.cost(labels_scanned, self.codes.code_bytes, dim) < exact_cost(labels, dim)
 
     def rank(self, query: np.ndarray, ids: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """The scores and ids of the k best among the distinct labels `ids`, for one query of shape (dim,).
@@ -166,7 +174,7 @@ class LabelIndex:
         scores = np.empty(len(ids), np.float32)
         for start in range(0, len(ids), MAX_GATHERED_LABELS):
             part = slice(start, start + MAX_GATHERED_LABELS)
-            np.vecdot(self.vectors.take(ids[part], axis=0), query, out=scores[part])
+            np.vecdot(self.vectors[ids[part]], query, out=scores[part])
         order = np.lexsort((ids, -scores))[:k]
         return scores[order], ids[order]
 
@@ -175,19 +183,19 @@ class LabelIndex:
         return np.array([self.rank(query, row, len(row))[0] for query, row in zip(queries, ids, strict=True)])
 
     def streamed_topk(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """Exact search as training runs it, with no rows × labels array. A score's last bit may depend on the batch."""
+        """The scores and ids of each query's k best labels, by exact search, with no rows × labels array."""
+        return self.search(queries, k, exact=True)
+
+    def _shortlists(self, queries: np.ndarray, count: int) -> Iterable[np.ndarray]:
+        """For each query, label ids that include its `count` best, by exact search."""
+        if str(self.device) == "cpu":
+            return shortlists(self.vectors, queries, count)
+        import torch
+
         from topk_train.losses import linear_topk
 
         hidden = torch.from_dlpack(queries).to(self.device)
-        scores, ids = linear_topk(hidden, self._table, min(k, len(self.vectors)))
-        return scores.cpu().numpy(), ids.cpu().numpy()
-
-    def _shortlists(self, queries: np.ndarray, count: int) -> Iterable[np.ndarray]:
-        """The ids of each query's `count` best labels, by exact search."""
-        is_small = len(queries) == 1 or len(queries) * len(self.vectors) <= MAX_UNSTREAMED_SCORES
-        if is_small and str(self.device) == "cpu":
-            return [_best_ids(scores, count) for scores in queries @ self.vectors.T]
-        return self.streamed_topk(queries, count)[1]
+        return linear_topk(hidden, self._tensor_on_device, min(count, len(self.vectors)))[1].cpu().numpy()
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write any codes into `folder`, and return JSON options for `load`. The vectors are the caller's to save."""
@@ -202,23 +210,26 @@ class LabelIndex:
 
     @classmethod
     def load(
-        cls, folder: Path, options: dict[str, Any], vectors: np.ndarray, device: torch.device | str = "cpu"
+        cls, folder: Path, options: dict[str, Any], vectors: VectorTable, device: "torch.device | str" = "cpu"
     ) -> Self:
         """The index that `save` wrote into `folder`, over these `vectors`."""
+        k = checked_number(options, "k", 1)
         if options["kind"] == "exact":
-            return cls(vectors, options["k"], device=device)
+            return cls(vectors, k, device=device)
         from topk_train.inference.faiss_index import CodeIndex, FlatCodes
 
         codes = CodeIndex.load(folder)
-        codes.set_probes(options["probes"])
+        probes = checked_number(options, "probes", 1, codes.lists)
+        candidates = checked_number(options, "candidates", 1, len(vectors))
+        recall = checked_number(options, "recall", 0, 1, int | float)
+        codes.set_probes(probes)
         unseen_codes = FlatCodes.load(folder) if options.get("has_unseen_codes") else None
-        tuning = options["probes"], options["candidates"], options["recall"]
-        return cls(vectors, options["k"], codes, *tuning, device=device, unseen_codes=unseen_codes)
+        return cls(vectors, k, codes, probes, candidates, recall, device=device, unseen_codes=unseen_codes)
 
 
 def _median_latency_ms(index: LabelIndex, queries: np.ndarray) -> float:
     seconds: list[float] = []
-    for query in queries[:100]:
+    for query in queries[:30]:
         start = time.perf_counter()
         index.search(query[None], index.k)
         seconds.append(time.perf_counter() - start)
@@ -228,7 +239,7 @@ def _median_latency_ms(index: LabelIndex, queries: np.ndarray) -> float:
 
 
 def _tuned_index(
-    vectors: np.ndarray,
+    vectors: VectorTable,
     queries: np.ndarray,
     examples: np.ndarray | None,
     unseen: np.ndarray,
@@ -239,7 +250,7 @@ def _tuned_index(
     from topk_train.inference.faiss_index import CodeIndex, FlatCodes
 
     shuffled = queries[np.random.default_rng(0).permutation(len(queries))]
-    queries = shuffled[: MAX_TUNING_QUERIES // (2 if vectors.size > LARGE_TABLE_FLOATS else 1)]
+    queries = shuffled[:MAX_TUNING_QUERIES]
     scores, ids = LabelIndex(vectors, k).streamed_topk(queries, k + 1)
     codes = CodeIndex.build(vectors, shuffled if examples is None else examples, queries, scores[:, k - 1])
     # A label that ties with the first one left out has no claim to its place.
@@ -250,12 +261,12 @@ def _tuned_index(
     codes.set_probes(effort.probes)
     unseen_codes = FlatCodes.build(vectors, unseen) if len(unseen) else None
     index = LabelIndex(vectors, k, codes, effort.probes, effort.candidates, unseen_codes=unseen_codes)
-    index.recall = search_recall(index.search(queries, k)[0], index.scores_of(queries, ids[:, :k]))
+    index.recall = search_recall(index.search(queries, k)[0], scores[:, :k])
     return index
 
 
 def build_index(
-    label_vectors: np.ndarray,
+    label_vectors: VectorTable,
     queries: np.ndarray,
     k: int,
     *,
@@ -267,7 +278,7 @@ def build_index(
     """Build an index over the label vectors, and tune it to reach a recall.
 
     Args:
-        label_vectors: Shape (labels, dim). They are not copied if they are C-ordered float32.
+        label_vectors: Shape (labels, dim). They are not copied if they are C-ordered float32, or in 8 bits.
         queries: The encoder's outputs for validation rows, shape (rows, dim).
         k: The cut-off to tune for.
         recall_target: The share of the exact top k of `queries` that the search must find.
@@ -280,7 +291,8 @@ def build_index(
         raise UserError(f"the index kind must be one of {', '.join(KINDS)}, got {kind!r}")
     if not 0 < recall_target <= 1:
         raise UserError(f"the index's recall target must be above 0 and at most 1, got {recall_target}")
-    vectors = np.ascontiguousarray(label_vectors, np.float32)
+    is_narrow = isinstance(label_vectors, NarrowTable)
+    vectors = label_vectors if is_narrow else np.ascontiguousarray(label_vectors, np.float32)
     queries = checked_queries(queries, vectors.shape[1])
     index = LabelIndex(vectors, k)
     fewest_labels = max(MIN_LABELS_FOR_AUTO if kind == "auto" else MIN_LABELS_FOR_CODES, 4 * k, 4 * vectors.shape[1])

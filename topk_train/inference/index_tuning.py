@@ -18,6 +18,7 @@ CONFIDENCE = 3.0
 MISSES_LEFT_TO_PROBING = (0.65, 0.45, 0.25, 0.0)  # Shares of the allowed misses to try; the codes get the rest.
 # In units of one byte of codes scanned.
 COST_PER_CANDIDATE, COST_PER_CANDIDATE_DIM, COST_PER_PROBE = 5000, 40, 4000
+COST_PER_LABEL = 64  # Of exact search, beside one unit for each entry of the table.
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,16 @@ class Effort:
 
     probes: int
     candidates: int
+
+    def cost(self, labels_scanned: float, code_bytes: int, dim: int) -> float:
+        """Its cost, given how many labels those lists hold."""
+        scanning = self.probes * COST_PER_PROBE + labels_scanned * code_bytes
+        return scanning + self.candidates * (COST_PER_CANDIDATE + COST_PER_CANDIDATE_DIM * dim)
+
+
+def exact_cost(labels: int, dim: int) -> float:
+    """The cost of scoring every label for one query, in the units of `Effort.cost`."""
+    return labels * (dim + COST_PER_LABEL)
 
 
 def _candidate_counts(k: int, labels: int) -> list[int]:
@@ -68,8 +79,7 @@ def tune(codes: "CodeIndex", labels: int, queries: np.ndarray, wanted: np.ndarra
     probes_needed[wanted < 0] = 1
 
     def cost(effort: Effort) -> float:
-        scanning = effort.probes * COST_PER_PROBE + labels_scanned[effort.probes - 1] * codes.code_bytes
-        return scanning + effort.candidates * (COST_PER_CANDIDATE + COST_PER_CANDIDATE_DIM * queries.shape[1])
+        return effort.cost(labels_scanned[effort.probes - 1], codes.code_bytes, queries.shape[1])
 
     best = Effort(codes.lists, counts[-1])
     coverages = 1 - (1 - target) * np.array(MISSES_LEFT_TO_PROBING)

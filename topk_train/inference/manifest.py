@@ -21,6 +21,11 @@ def damaged(folder: Path, cause: str) -> UserError:
     )
 
 
+def in_one_line(error: Exception) -> str:
+    """An error's type and the start of its text, for a message."""
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+
+
 def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
@@ -59,6 +64,15 @@ def _parse(folder: Path) -> dict[str, Any]:
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT_NAME:
         raise UserError(f"{folder} is not a saved model: its {MANIFEST_FILE} was not written by topk_train")
     return manifest
+
+
+def checked_number(settings: dict[str, Any], key: str, least: float, most: float = 2**62, kind: Any = int) -> Any:
+    """A number from the manifest. Raises `ValueError` if it is of another kind or out of range."""
+    value = settings[key]
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
+        expected = f"{least} or more" if most == 2**62 else f"from {least} to {most}"
+        raise ValueError(f"it gives {key}={value!r:.40}, which must be {expected}" + ", and whole" * (kind is int))
+    return value
 
 
 def is_saved_model(folder: Path) -> bool:

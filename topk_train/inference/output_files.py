@@ -14,11 +14,12 @@ import orjson
 
 from topk_train.atomic import atomic_file
 from topk_train.errors import UserError
-from topk_train.inference.predictor import Prediction
+from topk_train.inference.prediction import Prediction
 from topk_train.ownership import begins_like
 
 TABLE_FORMATS = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet"}
 PREDICTION_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", **TABLE_FORMATS}
+CURVE_FORMATS = {".svg": "svg", **TABLE_FORMATS}
 RESULT_FORMATS = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".yaml": "json", ".yml": "json"}
 # Other programs would open a file with one of these endings as that format. Any other ending promises nothing.
 FORMAT_ENDINGS = {
@@ -26,18 +27,20 @@ FORMAT_ENDINGS = {
     *RESULT_FORMATS,
     *(".xlsx", ".xls", ".ods", ".arrow", ".feather", ".ipc", ".orc", ".avro", ".arff", ".db", ".sqlite", ".duckdb"),
     *(".npy", ".npz", ".pt", ".pth", ".safetensors", ".pkl", ".pickle", ".joblib", ".h5", ".hdf5", ".mat", ".rds"),
-    *(".xml", ".html", ".htm", ".toml", ".pdf", ".docx"),
+    *(".xml", ".html", ".htm", ".toml", ".pdf", ".docx", ".svg", ".png", ".jpg", ".jpeg"),
 }
 OTHER_COMPRESSIONS = (".zst", ".zstd", ".bz2", ".xz", ".lzma", ".lz4", ".br", ".zip", ".7z", ".rar", ".tar", ".tgz")
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@](?!\d+(\.\d+)?\Z)|\s*[=@]")
 _is_our_text = begins_like(
-    r'\{"row":0,.*"scores":|row([,\t])id\1label_1\1|\{\s*"test/top\d+_error":|label([,\t])train_rows\2true\2'
+    r'\{"row":0,.*"scores":|row([,\t])id\1label_1\1|\{\s*"test/top\d+_error":|label([,\t])(name\2)?train_rows\2true\2'
+    r"|threshold[,\t]precision[,\t]recall[,\t]f1[,\t]labels_per_row"
+    r"|<svg [^>]*><title>Precision against recall · topk_train<"
 )
 
 
 def is_output_file(path: Path) -> bool:
-    """Whether the file holds our predictions, the results of `evaluate`, or its table of labels."""
+    """Whether the file holds our predictions, the results of `evaluate`, its table of labels, or its curve."""
     if not begins_like("PAR1")(path):
         return _is_our_text(path)
     from topk_train.inference.parquet_output import is_our_parquet
@@ -123,11 +126,23 @@ class PredictionWriter:
         width: The number of places in that table. Shorter answers are padded.
         probabilities: Whether the predictions hold probabilities.
         delimiter: What separates the table's cells.
+        names, reasons: Whether the predictions hold those. In a table, a label's reasons are one cell of JSON.
     """
 
-    def __init__(self, file: IO[bytes], as_csv: bool, width: int, probabilities: bool, delimiter: str = ",") -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        as_csv: bool,
+        width: int,
+        probabilities: bool,
+        delimiter: str = ",",
+        *,
+        names: bool = False,
+        reasons: bool = False,
+    ) -> None:
         self._file, self._as_csv, self._delimiter = file, as_csv, delimiter
-        fields = ["label", "score", "probability"] if probabilities else ["label", "score"]
+        fields = ["label", *["name"] * names, "score", *["probability"] * probabilities, *["reasons"] * reasons]
+        self._has_names = names
         self._columns = [f"{field}_{place}" for place in range(1, width + 1) for field in fields] if as_csv else []
         if as_csv:
             file.write(csv_lines([["row", "id", *self._columns]], delimiter))
@@ -145,20 +160,32 @@ class PredictionWriter:
             self._file.write(orjson.dumps(head | prediction.to_json(), default=str, option=orjson.OPT_APPEND_NEWLINE))
 
     def _cells(self, prediction: Prediction) -> list[Any]:
-        lists = [values for values in (prediction.labels, prediction.scores, prediction.probabilities) if values]
+        names = prediction.names if self._has_names else None
+        columns = prediction.labels, names, prediction.scores, prediction.probabilities, prediction.reasons_as_text()
+        lists: list[Any] = [values for values in columns if values]
         cells = [cell for place in zip(*lists, strict=True) for cell in place]
         return cells + [None] * (len(self._columns) - len(cells))
 
 
 @contextmanager
-def open_predictions(path: Path | None, output_format: str, width: int, probabilities: bool) -> Iterator[Any]:
+def open_predictions(
+    path: Path | None,
+    output_format: str,
+    width: int,
+    probabilities: bool,
+    *,
+    names: bool = False,
+    reasons: bool = False,
+) -> Iterator[Any]:
     """A writer of predictions as jsonl, csv, tsv or parquet. It has the `write` method of `PredictionWriter`."""
     with open_output(path) as file:
         if output_format == "parquet":
             from topk_train.inference.parquet_output import ParquetPredictionWriter
 
-            with ParquetPredictionWriter(file, probabilities) as writer:
+            with ParquetPredictionWriter(file, probabilities, names=names, reasons=reasons) as writer:
                 yield writer
         else:
             delimiter = "\t" if output_format == "tsv" else ","
-            yield PredictionWriter(file, output_format != "jsonl", width, probabilities, delimiter)
+            yield PredictionWriter(
+                file, output_format != "jsonl", width, probabilities, delimiter, names=names, reasons=reasons
+            )

@@ -7,7 +7,7 @@ from typing import IO, Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from topk_train.inference.predictor import Prediction
+from topk_train.inference.prediction import Prediction
 
 # The file's footer grows with each row group, so the small chunks of the input are gathered into groups of this size.
 BYTES_PER_ROW_GROUP = 2**24
@@ -37,15 +37,17 @@ def write_parquet_table(file: IO[bytes], rows: Iterable[Sequence[Any]]) -> None:
 
 
 class ParquetPredictionWriter:
-    """Writes the columns row, id, labels, scores and, if asked for, probabilities. Use it in a `with` block.
+    """Writes the columns row, id, labels, scores and any of names, probabilities and reasons, in a `with` block.
 
     Ids are written as text, because a column has one type and an input's ids need not.
     """
 
-    def __init__(self, file: IO[bytes], probabilities: bool) -> None:
-        lists = {"labels": pa.string(), "scores": pa.float32()}
+    def __init__(self, file: IO[bytes], probabilities: bool, *, names: bool = False, reasons: bool = False) -> None:
+        lists = {"labels": pa.string(), **({"names": pa.string()} if names else {}), "scores": pa.float32()}
         if probabilities:
             lists["probabilities"] = pa.float64()
+        if reasons:
+            lists["reasons"] = pa.string()
         columns = {"row": pa.int64(), "id": pa.string(), **{name: pa.list_(item) for name, item in lists.items()}}
         self._schema = _signed(pa.schema(columns))
         self._writer = pq.ParquetWriter(file, self._schema)
@@ -55,6 +57,7 @@ class ParquetPredictionWriter:
         """As `PredictionWriter.write`."""
         records = [
             {"row": first_row + place, "id": None if row_id is None else str(row_id), **prediction.to_json()}
+            | {"reasons": prediction.reasons_as_text()}
             for place, (row_id, prediction) in enumerate(
                 zip(ids or [None] * len(predictions), predictions, strict=True)
             )

@@ -1,62 +1,32 @@
 """`Predictor`: raw inputs in, named labels out. The library, the `predict` command and the server all use it."""
 
 import logging
-from collections import defaultdict
-from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 
 from topk_train.data.memory_inputs import model_inputs
 from topk_train.errors import UserError
-from topk_train.inference.calibration import Calibration
+from topk_train.inference import ranking
 from topk_train.inference.cutoffs import other_cutoff_note
 from topk_train.inference.encoded_rows import content_of, with_content
 from topk_train.inference.index import checked_queries
 from topk_train.inference.label_names import LabelLookup
-from topk_train.inference.query import LabelList, Query, listed_label_ids
+from topk_train.inference.prediction import Prediction
+from topk_train.inference.query import LabelIds, LabelList, Query, listed_label_ids
+from topk_train.inference.reasons import reasons_for
 from topk_train.inference.saved_model import AllowedImports, OwnEncoder, SavedModel, load_model
 from topk_train.inference.second_stage import RowRanking
-from topk_train.models.inputs import to_inputs
 from topk_train.models.reranking.source import RowContent
+
+if TYPE_CHECKING:
+    import torch
 
 log = logging.getLogger(__name__)
 
-ROWS_PER_PASS = 256
-L4_LINK_MARGIN = 0.5
-NON_TEXT_INPUT_KINDS = ("sparse", "dense", "image", "columns", "tensor")
-
-
-@dataclass(frozen=True, slots=True)
-class Prediction:
-    """The answer for one row.
-
-    Attributes:
-        labels: The labels' names, best first.
-        scores: Their scores, which are comparable within one row only.
-        probabilities: For each label, the calibrated probability that it is a true one; None unless asked for.
-        blind: Whether the row had no word or feature that the model knows. The labels are then the commonest ones,
-            and their scores and probabilities are their shares of the training rows. Only a bag with a bias says so.
-        names: Each label's text, where the model has label texts; "" for a label that has none.
-        reasons: For each label, why it was suggested; None unless asked for. See `Predictor.predict`.
-    """
-
-    labels: list[str]
-    scores: list[float]
-    probabilities: list[float] | None = None
-    blind: bool = False
-    names: list[str] | None = None
-    reasons: list[dict[str, Any]] | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        """The fields that are set, as JSON values."""
-        fields: dict[str, Any] = {"labels": self.labels, "scores": self.scores}
-        optional = {"probabilities": self.probabilities, "names": self.names, "reasons": self.reasons}
-        fields |= {name: values for name, values in optional.items() if values is not None}
-        return fields | {"blind": True} if self.blind else fields
+NON_TEXT_INPUT_KINDS = ("sparse", "dense", "image", "columns", "tensor", "history")
 
 
 class Predictor:
@@ -82,17 +52,17 @@ class Predictor:
     def load(
         cls,
         model_dir: Path | str,
-        device: torch.device | str = "cpu",
+        device: "torch.device | str" = "cpu",
         *,
         verify: bool = False,
         allow_imports: AllowedImports = (),
-        encoder: OwnEncoder | None = None,
+        encoder: "OwnEncoder | None" = None,
     ) -> Self:
         """Open a saved model. Code that the folder names is imported only if `allow_imports` allows it.
 
         Args:
             model_dir: The `model` folder of a training run, or a folder that `save` wrote.
-            device: Where the encoder and exact search run. FAISS always runs on the CPU.
+            device: Where exact search runs, and any encoder that needs torch. FAISS always runs on the CPU.
             verify: Also compare the checksums of files over 512 MiB.
             allow_imports: For a model with your own encoder: the packages that it may come from, or True for any.
             encoder: Instead, a module like the one that was trained, or a function that makes one.
@@ -102,6 +72,23 @@ class Predictor:
     def save(self, model_dir: Path | str) -> None:
         """Write the folder that `load` and the `serve` command read. Only a saved model is ever replaced."""
         self.model.save(model_dir)
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        """A predictor whose model keeps this `threshold` for queries that give none, or keeps none for None."""
+        return type(self)(self.model.changed(threshold=self._checked_threshold(threshold)))
+
+    def with_subset(self, name: str, labels: LabelList | None, *, ignore_unknown: bool = False) -> Self:
+        """A predictor whose model keeps `labels` under a name, for `only=name`. None removes that subset."""
+        if not (isinstance(name, str) and name.strip() and name.isprintable()):
+            raise UserError(f"a subset's name must be a line of text, got {name!r:.80}")
+        subsets = {other: ids for other, ids in self.model.subsets.items() if other != name}
+        if labels is None:
+            self._subset(name)
+            return type(self)(self.model.changed(subsets=subsets))
+        ids = listed_label_ids(f"the subset {name}", labels, self.id_of, ignore_unknown)
+        if isinstance(ids, list) or len(ids) == 0:
+            raise UserError(f"the subset {name} must be one list, with at least one of the model's labels")
+        return type(self)(self.model.changed(subsets=subsets | {name: ids}))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.model,)  # The table of names is large, and is quickly built again.
@@ -113,7 +100,7 @@ class Predictor:
 
     @property
     def input_kind(self) -> str:
-        """What one input is: text, sparse, dense, image, columns (a record) or tensor."""
+        """What one input is: text, sparse, dense, image, columns (a record), tensor or history (of items)."""
         family = self.model.featurizer.kind.partition("_")[0]
         return family if family in NON_TEXT_INPUT_KINDS else "text"
 
@@ -123,12 +110,14 @@ class Predictor:
         k: int | None = None,
         *,
         exclude: LabelList | None = None,
-        only: LabelList | None = None,
+        only: LabelList | str | None = None,
         ignore_unknown: bool = False,
         probabilities: bool = False,
         threshold: float | None = None,
         variable_size: bool = False,
         exact: bool = False,
+        explain: bool = False,
+        allow_repeats: bool | None = None,
     ) -> list[Prediction]:
         """The best labels for each row of `inputs`.
 
@@ -137,12 +126,15 @@ class Predictor:
                 or a list of texts, records, `{feature id: value}` dicts, lists of numbers or images.
             k: The most labels to return for a row. By default, the k that the model was trained for.
             exclude: Labels never to return; the next best take their places. One list for all rows, or one for each.
-            only: Rank just these labels, exactly. One list for all rows, or one for each.
+            only: Rank just these labels, exactly. One list for all rows, one for each, or the name of a subset.
             ignore_unknown: Pass over names in `exclude` and `only` that the model lacks, instead of refusing them.
             probabilities: Also give each label's calibrated probability of being true.
-            threshold: Drop labels whose probability is under this. Implies `probabilities`.
+            threshold: Drop labels whose probability is under this. Implies `probabilities`. By default, any
+                threshold that the model keeps; 0 drops nothing.
             variable_size: Keep only the labels that lead the (k + 1)-th score by over ½. For models trained with L4.
             exact: Score every label, instead of using the index.
+            explain: Also give the `reasons` for each label.
+            allow_repeats: For a model of histories, whether a row may get its own items. By default, as in training.
 
         Returns:
             One `Prediction` for each row, in order.
@@ -156,6 +148,8 @@ class Predictor:
             threshold=threshold,
             variable_size=variable_size,
             exact=exact,
+            explain=explain,
+            allow_repeats=allow_repeats,
         )
         return self.answer(self.encode(inputs), query)
 
@@ -166,22 +160,16 @@ class Predictor:
             inputs: As for `predict`.
 
         Returns:
-            A float32 array of shape (rows, dim). For a model with a second stage, it and any choice of its rows also
-            carry what that stage reads.
+            A float32 array of shape (rows, dim). It and any choice of its rows also carry their features and texts,
+            for the second stage, the reasons, and the seen items of a history.
         """
         model = self.model
         inputs = model_inputs(model.featurizer, inputs)
-        hidden = np.empty((len(inputs), model.encoder.dim), np.float32)
         if len(inputs) == 0:
-            return hidden
+            return np.empty((0, model.row_encoder.dim), np.float32)
         features = model.featurizer.transform(inputs)
-        with torch.inference_mode():
-            for start in range(0, len(hidden), ROWS_PER_PASS):
-                stop = min(start + ROWS_PER_PASS, len(hidden))
-                part = features if stop - start == len(hidden) else features.take(np.arange(start, stop))
-                hidden[start:stop] = model.encoder(to_inputs(part, model.device)).float().cpu().numpy()
-        hidden = checked_queries(hidden, model.encoder.dim)
-        if model.second_stage is None:
+        hidden = checked_queries(model.row_encoder.encode(features), model.row_encoder.dim)
+        if model.second_stage is None and features.bags is None:
             return hidden
         texts = inputs if self.input_kind == "text" else getattr(inputs, "texts", None)
         return with_content(hidden, RowContent(features.bags, None if texts is None else list(texts)))
@@ -191,30 +179,67 @@ class Predictor:
         k: int | None = None,
         *,
         exclude: LabelList | None = None,
-        only: LabelList | None = None,
+        only: LabelList | str | None = None,
         ignore_unknown: bool = False,
         probabilities: bool = False,
         threshold: float | None = None,
         variable_size: bool = False,
         exact: bool = False,
+        explain: bool = False,
+        allow_repeats: bool | None = None,
     ) -> Query:
         """Check the options of `predict` once, for any number of calls to `answer`."""
         model, k = self.model, self.checked_k(k)
-        if threshold is not None and not (isinstance(threshold, Real) and 0 <= threshold <= 1):
-            raise UserError(f"threshold is a probability, so it must lie between 0 and 1, got {threshold!r}")
+        threshold = model.threshold if threshold is None else self._checked_threshold(threshold)
         probabilities = probabilities or threshold is not None
-        if probabilities and not model.is_calibrated:
-            raise UserError("this model has no probabilities, because it was trained without validation rows")
+        if probabilities:
+            self._check_calibrated()
         if variable_size and (model.loss.get("name") != "l4" or k != model.k):
             raise UserError(
                 "variable_size needs a model trained with loss=l4, asked at its training k; this one has "
                 f"loss={model.loss.get('name')} and k={model.k}, and was asked for k={k}. Try a threshold instead"
             )
         excluded = None if exclude is None else listed_label_ids("exclude", exclude, self.id_of, ignore_unknown)
-        allowed = None if only is None else listed_label_ids("only", only, self.id_of, ignore_unknown)
+        allowed: LabelIds | None = None
+        if only is not None:
+            allowed = (
+                self._subset(only)
+                if isinstance(only, str)
+                else listed_label_ids("only", only, self.id_of, ignore_unknown)
+            )
         if isinstance(allowed, np.ndarray) and isinstance(excluded, np.ndarray):
             allowed, excluded = np.setdiff1d(allowed, excluded, assume_unique=True), None  # Once, for all rows.
-        return Query(k, excluded, allowed, probabilities, threshold, variable_size, exact)
+        excludes_seen = self._excludes_seen(allow_repeats)
+        return Query(k, excluded, allowed, probabilities, threshold, variable_size, exact, explain, excludes_seen)
+
+    def _check_calibrated(self) -> None:
+        if not self.model.is_calibrated:
+            raise UserError("this model has no probabilities, because it was trained without validation rows")
+
+    def _checked_threshold(self, threshold: float | None) -> float | None:
+        if threshold is None:
+            return None
+        if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
+            raise UserError(f"threshold is a probability, so it must lie between 0 and 1, got {threshold!r}")
+        self._check_calibrated()
+        return float(threshold)
+
+    def _subset(self, name: str) -> np.ndarray:
+        if name not in self.model.subsets:
+            known = ", ".join(sorted(self.model.subsets)) or "none"
+            raise UserError(
+                f"the model has no subset {name!r:.80} (it has {known:.300}); only must be a list of labels, one such "
+                "list for each row, or the name of a subset that the command `edit` has stored"
+            )
+        return self.model.subsets[name]
+
+    def _excludes_seen(self, allow_repeats: bool | None) -> bool:
+        featurizer: Any = self.model.featurizer
+        if featurizer.kind == "history":
+            return not (featurizer.allow_repeats if allow_repeats is None else allow_repeats)
+        if allow_repeats is not None:
+            raise UserError("allow_repeats is for models that were trained with data=interactions; leave it out")
+        return False
 
     def checked_k(self, k: int | None) -> int:
         """`k`, or the training k for None. Logs a note, once, if the loss did not aim at that cut-off."""
@@ -236,80 +261,29 @@ class Predictor:
             hidden: What `encode` returned, shape (rows, dim). A plain array of vectors is answered by the first stage.
             query: What `query` returned. If it holds a list of labels for each row, they belong to these rows.
         """
-        query.check_rows(len(hidden))
-        # L4's link is about the scores that L4 was trained on, which are the first stage's.
-        if not query.variable_size and (rankings := self.rerank(hidden, exact=query.exact)) is not None:
-            return [self._reranked_prediction(ranking, query, row) for row, ranking in enumerate(rankings)]
-        hidden, index, calibration = np.asarray(hidden), self.model.index, self.model.calibration
-        # Probabilities and L4's link compare a score with the best over all labels, whatever the query leaves out.
-        reference_depth = calibration.depth if calibration and query.probabilities else 0
-        if query.variable_size:
-            reference_depth = max(reference_depth, query.k + 1)
-
-        is_blind = self.blind_rows(hidden) & self.model.encoder.marks_blind_rows
-        predictions: list[Any] = [None] * len(hidden)
-        for width, rows in _search_passes(query, len(hidden)):
-            if query.allowed is None or reference_depth:
-                queries = hidden if len(rows) == len(hidden) else hidden[rows]
-                top_scores, top_ids = index.search_checked(queries, width, at_least=reference_depth, exact=query.exact)
-            for place, row in enumerate(rows):
-                excluded, allowed = query.excluded_in(row), query.allowed_in(row)
-                if allowed is not None:
-                    candidates = allowed if excluded is None else np.setdiff1d(allowed, excluded, assume_unique=True)
-                    scores, ids = index.rank(hidden[row], candidates, query.k)
-                elif excluded is not None:
-                    kept = np.flatnonzero(~np.isin(top_ids[place], excluded))[: query.k]
-                    scores, ids = top_scores[place, kept], top_ids[place, kept]
-                else:
-                    scores, ids = top_scores[place, : query.k], top_ids[place, : query.k]
-                if is_blind[row]:
-                    predictions[row] = self._blind_prediction(scores, ids, query)
-                elif reference_depth:
-                    predictions[row] = self._confident_prediction(scores, ids, top_scores[place], query, calibration)
-                else:
-                    predictions[row] = self._prediction(ids, scores)
-        return predictions
+        answers = ranking.best_labels(self.model, hidden, query)
+        reasons: list[Any] = [None] * len(answers)
+        if query.explain:
+            reasons = reasons_for(self.model, content_of(hidden) or RowContent(), [answer.ids for answer in answers])
+        return [
+            Prediction(
+                self.names_of(answer.ids),
+                answer.scores.tolist(),
+                None if answer.probabilities is None else answer.probabilities.tolist(),
+                answer.blind,
+                self.texts_of(answer.ids),
+                reasons_of_row,
+            )
+            for answer, reasons_of_row in zip(answers, reasons, strict=True)
+        ]
 
     def blind_rows(self, hidden: np.ndarray) -> np.ndarray:
         """For each row that `encode` returned, whether it had no word or feature that the model knows."""
-        return hidden[:, -1] != 0 if self.model.encoder.marks_blind_rows else np.count_nonzero(hidden, axis=1) == 0
-
-    def _blind_prediction(self, shares: np.ndarray, ids: np.ndarray, query: Query) -> Prediction:
-        """With no evidence, a label's probability is its share of the training rows, which is its score."""
-        kept = shares >= (query.threshold or 0)
-        prediction = replace(self._prediction(ids[kept], shares[kept]), blind=True)
-        return replace(prediction, probabilities=shares[kept].tolist()) if query.probabilities else prediction
+        return ranking.blind_rows(self.model, hidden)
 
     def rerank(self, hidden: np.ndarray, *, exact: bool = False) -> list[RowRanking] | None:
         """The second stage's ranking of each row that `encode` returned, or None if the first stage must answer."""
-        model, content = self.model, content_of(hidden)
-        if model.second_stage is None or content is None:
-            return None
-        return model.second_stage.rank(model.index, model.label_counts, np.asarray(hidden), content, exact=exact)
-
-    def _reranked_prediction(self, ranking: RowRanking, query: Query, row: int) -> Prediction:
-        assert self.model.second_stage is not None
-        scores, ids = ranking.best(query.k, query.excluded_in(row), query.allowed_in(row))
-        if ranking.is_blind and self.model.encoder.marks_blind_rows:
-            return self._blind_prediction(scores, ids, query)
-        calibration = self.model.calibration if ranking.is_blind else self.model.second_stage.calibration
-        return self._confident_prediction(scores, ids, ranking.scores, query, calibration)
-
-    def _confident_prediction(
-        self, scores: np.ndarray, ids: np.ndarray, top_scores: np.ndarray, query: Query, calibration: Calibration | None
-    ) -> Prediction:
-        """A row's prediction with its probabilities, less the labels that fail the threshold or L4's link."""
-        kept = np.ones(len(ids), bool)
-        if query.variable_size:
-            kept &= scores > top_scores[min(query.k, len(top_scores) - 1)] + L4_LINK_MARGIN
-        if not query.probabilities or calibration is None:
-            return self._prediction(ids[kept], scores[kept])
-        probabilities = calibration.probabilities(scores, top_scores)
-        kept &= probabilities >= (query.threshold or 0)
-        return self._prediction(ids[kept], scores[kept], probabilities[kept].tolist())
-
-    def _prediction(self, ids: np.ndarray, scores: np.ndarray, probabilities: list[float] | None = None) -> Prediction:
-        return Prediction(self.names_of(ids), scores.tolist(), probabilities, names=self.texts_of(ids))
+        return ranking.rerank(self.model, hidden, exact=exact)
 
     def texts_of(self, ids: np.ndarray) -> list[str] | None:
         """The texts of the labels in these rows of the model's table, or None if the model has no label texts."""
@@ -324,23 +298,3 @@ class Predictor:
     def id_of(self, name: str) -> int | None:
         """The label's row in the model's table, or None. Surrounding space and Unicode composition do not count."""
         return self._labels.id_of(name)
-
-
-def _search_passes(query: Query, num_rows: int) -> list[tuple[int, list[int]]]:
-    """Groups of rows to search together, each with the number of labels to find.
-
-    The index works harder for a wider search. Rows are therefore grouped by their own width, so that an answer never
-    depends on what other rows exclude.
-    """
-    if num_rows == 1 and query.excluded is None and query.allowed is None:
-        return [(query.k, [0])]  # The usual request to a server, whose latency counts.
-    rows_by_width = defaultdict(list)
-    for row in range(num_rows):
-        excluded = query.excluded_in(row)
-        width = query.k if excluded is None else query.k + len(excluded)
-        rows_by_width[width if query.allowed is None else 1].append(row)  # Allowed labels are scored with no search.
-    return [
-        (width, rows[start : start + ROWS_PER_PASS])
-        for width, rows in rows_by_width.items()
-        for start in range(0, len(rows), ROWS_PER_PASS)
-    ]

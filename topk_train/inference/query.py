@@ -1,13 +1,14 @@
 """The checked options of a prediction, and the reading of `exclude` and `only`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from topk_train.data.memory_labels import label_name
 from topk_train.errors import UserError
+from topk_train.models.reranking.source import RowContent
 
 LabelList: TypeAlias = Iterable[Any] | Iterable[Iterable[Any]]
 """Label names that hold for every row, or one list of names for each row."""
@@ -27,6 +28,20 @@ class Query:
     threshold: float | None
     variable_size: bool
     exact: bool
+    explain: bool = False
+    excludes_seen: bool = False  # Whether the items of a row's own history are excluded from its answer.
+
+    def for_rows(self, num_rows: int, content: RowContent | None) -> Self:
+        """This query as it applies to some encoded rows, with their seen items among the excluded."""
+        self.check_rows(num_rows)
+        if not self.excludes_seen or num_rows == 0:
+            return self
+        if content is None or content.bags is None:
+            raise UserError("to exclude seen items, answer needs the array that encode returned; or set allow_repeats")
+        # A history's features are its items, which are also the labels.
+        pairs = ((content.bags.row(row), self.excluded_in(row)) for row in range(num_rows))
+        excluded = [np.sort(seen) if listed is None else np.union1d(seen, listed) for seen, listed in pairs]
+        return replace(self, excluded=excluded, excludes_seen=False)
 
     def check_rows(self, num_rows: int) -> None:
         """Raise `UserError` if there is a list for each row, but for another number of rows."""

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from topk_train.data.dataset import Dataset
 from topk_train.inference.calibration import fit_calibration
-from topk_train.inference.saved_model import SavedModel
+from topk_train.inference.row_encoders import RowEncoder, row_encoder_for
+from topk_train.inference.saved_model import ON_DEMAND, SavedModel
+from topk_train.inference.tables import VectorTable
 from topk_train.metrics import find_hits
 from topk_train.training.callbacks.retrieval import RetrievalCallback
 from topk_train.training.module import TopKModule
@@ -16,36 +18,40 @@ from topk_train.training.result import RunResult
 
 def export_model(
     module: TopKModule,
-    label_vectors: Tensor,
+    label_vectors: Tensor | VectorTable,
     dataset: Dataset,
     result: RunResult,
     retrieval: RetrievalCallback,
     loss: dict[str, Any],
+    row_encoder: RowEncoder | None = None,
 ) -> tuple[SavedModel, RunResult]:
     """Make the model, on one rank.
 
     Args:
         module: Holds the best weights. Its encoder becomes the model's.
-        label_vectors: All labels' vectors, float32 (labels, dim) on the CPU.
+        label_vectors: All labels' vectors, shape (labels, dim), on the CPU.
         dataset: The data in the form that the encoder reads.
         result: The figures so far.
         retrieval: Says which index to build.
         loss: The loss's name and options.
+        row_encoder: The module's encoder, if its tables have been narrowed.
 
     Returns:
         The model, and `result` with the figures of its index added.
     """
     retrieval.samples = result.samples
-    index, metrics = retrieval.build(label_vectors.numpy(), module, dataset), dict(result.metrics)
+    vectors = label_vectors.numpy() if isinstance(label_vectors, Tensor) else label_vectors
+    index, metrics = retrieval.build(vectors, module, dataset), dict(result.metrics)
     for stage in result.samples:
         metrics |= retrieval.measure(index, dataset, stage)
     metrics |= retrieval.measure_tail(index, module, dataset)
     validated = result.samples["val"]
     hits = find_hits(validated.ids, dataset.val.labels.take(validated.rows))
     model = SavedModel(
-        encoder=module.encoder.float().eval(),
+        encoder=ON_DEMAND,
+        row_encoder=row_encoder or row_encoder_for(module.encoder.float().eval(), module.device),
         featurizer=dataset.featurizer,
-        label_vectors=label_vectors,
+        label_vectors=ON_DEMAND,
         label_names=dataset.label_names,
         label_counts=dataset.label_counts,
         train_rows=len(dataset.train),

@@ -10,7 +10,9 @@ import torch
 from topk_train.data.dataset import Dataset
 from topk_train.data.features import Features
 from topk_train.errors import UserError
-from topk_train.inference.index import KINDS, MIN_LABELS_FOR_AUTO, LabelIndex, build_index, search_recall
+from topk_train.inference.index import KINDS, LabelIndex, build_index, search_recall
+from topk_train.inference.index_tuning import Effort, exact_cost
+from topk_train.inference.tables import VectorTable
 from topk_train.metrics import find_hits
 from topk_train.models.inputs import to_inputs
 from topk_train.training.callbacks.sample import Sample
@@ -18,6 +20,8 @@ from topk_train.training.module import TopKModule
 
 log = logging.getLogger(__name__)
 
+# Under this, exact search is no more work than the rest of a query, so codes cannot repay the seconds of building them.
+LEAST_EXACT_COST_FOR_CODES = 2**24
 EXAMPLE_ROWS = 8000
 ASKED_LABELS = 300
 MOST_ROWS_OF_A_RARE_LABEL = 4
@@ -76,21 +80,26 @@ class RetrievalCallback(pl.Callback):
         return [f"val/faiss_{name}" for name in names]
 
     @torch.no_grad()
-    def build(self, vectors: np.ndarray, module: TopKModule, dataset: Dataset) -> LabelIndex:
+    def build(self, vectors: VectorTable, module: TopKModule, dataset: Dataset) -> LabelIndex:
         """Build the index of the (labels, dim) `vectors`, and tune it on the latest validation's rows."""
-        examples = None
-        if self.kind != "exact" and len(vectors) >= MIN_LABELS_FOR_AUTO:
+        is_small = exact_cost(*vectors.shape) < LEAST_EXACT_COST_FOR_CODES
+        kind, examples = "exact" if self.kind == "auto" and is_small else self.kind, None
+        if kind != "exact":
             # Codes fitted to the validation rows would look better on those than they are on new rows.
             examples = _encode(module, dataset.train.features, _spread(np.arange(len(dataset.train)), EXAMPLE_ROWS))
-        return build_index(
+        index = build_index(
             vectors,
             self.samples["val"].hidden,
             module.k,
             recall_target=self.recall_target,
-            kind=self.kind,
+            kind=kind,
             examples=examples,
             unseen=_unseen_labels(dataset),
         )
+        if kind == "auto" and index.codes is not None and not index.beats_exact(Effort(index.probes, index.candidates)):
+            log.info("Search will be exact instead, since that index saves too little work.")
+            return build_index(vectors, self.samples["val"].hidden, module.k, kind="exact")
+        return index
 
     @torch.no_grad()
     def measure_tail(self, index: LabelIndex, module: TopKModule, dataset: Dataset) -> dict[str, float]:
@@ -124,11 +133,14 @@ class RetrievalCallback(pl.Callback):
         sample = self.samples[stage]
         picked = slice(None, None, -(-len(sample.rows) // self.rows))
         hidden = sample.hidden[picked]
-        scores, ids = index.search(hidden, index.k)
-        exact_scores = np.vecdot(index.vectors[sample.ids[picked, : index.k]], hidden[:, None])
+        ids, recall = sample.ids[picked, : index.k], 1.0
+        if index.codes is not None:  # Exact search would find again what the sample holds.
+            exact_scores = np.vecdot(index.vectors[ids], hidden[:, None])
+            scores, ids = index.search(hidden, index.k)
+            recall = search_recall(scores, exact_scores)
         hits = find_hits(ids, getattr(dataset, stage).labels.take(sample.rows[picked]))
         return {
-            f"{stage}/faiss_recall": search_recall(scores, exact_scores),
+            f"{stage}/faiss_recall": recall,
             f"{stage}/faiss_top{index.k}_error": float(1 - hits.any(axis=1).mean()),
             f"{stage}/faiss_latency_ms": index.latency_ms,
         }
