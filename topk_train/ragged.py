@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import Self
 
 import numpy as np
@@ -30,9 +31,8 @@ class Ragged:
     @classmethod
     def from_lists(cls, rows: Sequence[Sequence[int]]) -> Self:
         """Build rows from a list of ids for each."""
-        offsets = np.zeros(len(rows) + 1, np.int64)
-        np.cumsum([len(row) for row in rows], out=offsets[1:])
-        return cls(offsets, np.fromiter((item for row in rows for item in row), np.int32, offsets[-1]))
+        offsets = np.fromiter(accumulate(map(len, rows), initial=0), np.int64, len(rows) + 1)
+        return cls(offsets, np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]))
 
     @classmethod
     def from_matrix(cls, ids: np.ndarray, values: np.ndarray | None = None) -> Self:
@@ -57,8 +57,9 @@ class Ragged:
         starts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - starts
         offsets = np.zeros(len(rows) + 1, np.int64)
-        np.cumsum(lengths, out=offsets[1:])
-        entries = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        lengths.cumsum(out=offsets[1:])
+        entries = (starts - offsets[:-1]).repeat(lengths)
+        entries += np.arange(offsets[-1])
         return type(self)(offsets, self.ids[entries], None if self.values is None else self.values[entries])
 
     def padded(self) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.data.written import lists, matrix
-from topk_train.data.featurizers import corpus, words
+from topk_train.data.featurizers import split_texts, text, words
 from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.featurizers.text import TextFeaturizer
 from topk_train.data.featurizers.words import split_words
@@ -32,9 +32,17 @@ def test_words_in_any_script(written, expected):
     assert split_words(written) == expected
 
 
-def test_the_ascii_shortcut_changes_nothing():
-    for written in random_texts(0, [chr(code) for code in range(128)]):
-        assert split_words(written) == words.space_out(written).split()
+@pytest.mark.parametrize("attach_marks", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_shortcuts_split_as_a_look_at_each_character_does(seed, attach_marks):
+    unusual = [*"IJ= ,+#aé İß茶กั่\u0307\u030c\u00ad\u00a0\u2028\u0085½ﬁ™\u00a8👍"]
+    unusual += ["\u0338", "\x1b[0m"][: seed - 3] if seed > 3 else []
+    texts = random_texts(seed, unusual if seed else [chr(code) for code in range(128)])
+    expected = [words.space_out(written, attach_marks).split() for written in texts]
+    assert [split_words(written, attach_marks) for written in texts] == expected
+    rows, distinct = words.split_many(Texts.of(texts), 0, len(texts), attach_marks)
+    assert [[distinct[place] for place in row] for row in lists(rows)] == expected
+    assert distinct == list(dict.fromkeys(word for row in expected for word in row))
 
 
 @pytest.mark.parametrize("word_pairs", [False, True])
@@ -55,8 +63,9 @@ def test_weights_are_those_of_scikit_learn(word_pairs):
 def test_arrow_splits_as_python_does(monkeypatch):
     texts = Texts.of(random_texts(3))
     plain, (expected,) = TextFeaturizer.empty().extend([texts], word_pairs=True)
-    monkeypatch.setattr(corpus, "_ARROW_BYTES", 0)
-    monkeypatch.setattr(corpus, "_BATCH", 7)
+    monkeypatch.setattr(split_texts, "ARROW_BYTES", 0)
+    monkeypatch.setattr(split_texts, "BATCH_BYTES", 200)
+    monkeypatch.setattr(text, "_FEW_CHARACTERS", 0)
     quick, (fitted,) = TextFeaturizer.empty().extend([texts], word_pairs=True)
     assert quick.vocabulary == plain.vocabulary
     for features in (fitted, quick.transform(texts)):

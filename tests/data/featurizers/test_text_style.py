@@ -11,10 +11,11 @@ import pytest
 
 from tests.data.written import lists, matrix
 from topk_train.data.assembly import FeatureOptions
-from topk_train.data.featurizers import corpus, piece_rules, text
+from topk_train.data.featurizers import corpus, piece_rules, split_texts, term_bags, text
 from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.featurizers.spelling import MIN_LETTERS, Speller
-from topk_train.data.featurizers.text import START_WORDS, TextFeaturizer
+from topk_train.data.featurizers.term_bags import START_WORDS
+from topk_train.data.featurizers.text import TextFeaturizer
 from topk_train.data.texts import Texts
 from topk_train.errors import UserError
 
@@ -108,20 +109,23 @@ def test_the_speller_agrees_with_trying_every_edit():
     rng = random.Random(0)
     words = ["".join(rng.choices("abc", k=rng.randrange(4, 9))) for _ in range(900)]
     vocabulary = {word: number for number, word in enumerate(dict.fromkeys(words[:300]))}
-    speller, found = Speller(vocabulary), 0
-    for word in set(words[300:]) - set(vocabulary):
+    speller, found = Speller(list(vocabulary), np.arange(len(vocabulary))), 0
+    typos = sorted(set(words[300:]) - set(vocabulary))
+    for word, in_a_batch in zip(typos, speller.nearest(typos), strict=True):
         splits = [(word[:place], word[place:]) for place in range(len(word) + 1)]
         edits = {head + letter + tail[cut:] for head, tail in splits for letter in ("", *"abc") for cut in (0, 1)}
         edits |= {head + tail[1] + tail[0] + tail[2:] for head, tail in splits if len(tail) > 1}
         known = [vocabulary[edit] for edit in edits if edit in vocabulary and len(edit) >= MIN_LETTERS]
-        assert speller.nearest(word) == min(known, default=-1)
+        assert speller.nearest([word])[0] == in_a_batch == min(known, default=-1)
         found += bool(known)
     assert 50 < found < 500
 
 
 @pytest.mark.parametrize("words_with_pieces", [None, 2])
-def test_weights_are_those_of_a_plain_loop(words_with_pieces, monkeypatch):
-    monkeypatch.setattr(text, "_ENTRIES_PER_PASS", 100)
+@pytest.mark.parametrize("few_characters", [0, 10**6])
+def test_weights_are_those_of_a_plain_loop(words_with_pieces, few_characters, monkeypatch):
+    monkeypatch.setattr(term_bags, "_WORDS_PER_PASS", 20)
+    monkeypatch.setattr(text, "_FEW_CHARACTERS", few_characters)
     featurizer = fitted(inflected(60), mend_typos=False)
     style = replace(featurizer.style, words_with_pieces=words_with_pieces)
     featurizer, queries = replace(featurizer, style=style), [*inflected(30, seed=1, stems=5), ""]
@@ -144,8 +148,17 @@ def test_fitting_saving_batches_and_arrow_all_agree(texts, tmp_path, monkeypatch
     expected = matrix(features.bags, featurizer.num_features)
     loaded = load_featurizer(tmp_path, json.loads(json.dumps(save_featurizer(featurizer, tmp_path))))
     np.testing.assert_array_equal([vectors(loaded, [row])[0] for row in texts], expected)
-    monkeypatch.setattr(corpus, "_ARROW_BYTES", 0)
-    np.testing.assert_array_equal(vectors(loaded, Texts.of(texts)), expected)
+    queries = [*texts, *(row[:3] + row[4:] for row in texts), "", "É"]
+    one_by_one = [vectors(loaded, [row])[0] for row in queries]
+    monkeypatch.setattr(split_texts, "ARROW_BYTES", 0)
+    monkeypatch.setattr(text, "_FEW_CHARACTERS", 0)
+    np.testing.assert_array_equal(vectors(loaded, Texts.of(queries)), one_by_one)
+
+
+def test_a_bound_keeps_a_word_before_the_pieces_that_only_repeat_it():
+    texts = ["teapot inkwell"] * 9 + ["teapots", "oak", "oak", "elm"]
+    featurizer = fitted(texts, word_pieces=True, max_features=3)
+    assert (featurizer.words, featurizer.pieces) == (["teapot", "inkwell", "oak"], [])
 
 
 def test_auto_follows_the_texts(monkeypatch):

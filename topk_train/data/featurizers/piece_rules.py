@@ -3,13 +3,14 @@
 import logging
 import string
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
 from topk_train.data.featurizers.corpus import Corpus
+from topk_train.data.featurizers.split_texts import as_texts
 from topk_train.data.featurizers.text_style import TextStyle
 from topk_train.data.featurizers.words import is_unspaced, split_strings, split_words
 
@@ -40,8 +41,9 @@ def is_prose(texts: Sequence[str]) -> bool:
     >>> is_prose(["Green tea, from Uji"]), is_prose(["CC(=O)Oc1ccccc1 CCO C1CC1"])
     (True, False)
     """
-    rows = np.random.default_rng(0).permutation(len(texts))[:_SAMPLED_ROWS].tolist()
-    sample = list(filter(None, (texts[row][:_SAMPLED_CHARACTERS] for row in rows)))
+    rows = np.random.default_rng(0).choice(len(texts), min(len(texts), _SAMPLED_ROWS), replace=False).tolist()
+    stored = as_texts(texts)  # `part` leaves no page of a large file mapped.
+    sample = list(filter(None, (stored.part(row, row + 1)[0][:_SAMPLED_CHARACTERS] for row in rows)))
     spellings = Counter(chain.from_iterable(map(split_strings, sample)))
     plain_characters = sum(len(word) * count for word, count in spellings.items() if _is_plain_word(word))
     all_characters = sum(len(word) * count for word, count in spellings.items())
@@ -49,27 +51,23 @@ def is_prose(texts: Sequence[str]) -> bool:
     return plain_characters >= all_characters / 2 and num_words >= 1.5 * len(sample)
 
 
-def new_word_share(corpus: Corpus) -> float:
-    """The Good-Turing estimate of the share of a new text's words that no training row has."""
-    return float(np.count_nonzero(corpus.word_counts == 1) / max(1, corpus.word_counts.sum()))
-
-
 def _words_with_pieces(corpus: Corpus) -> int | None:
     """None for all words, or else a quarter of a typical text's, which about doubles a row's terms."""
-    num_words = sum(len(rows.ids) for rows in corpus.groups[0])
-    if new_word_share(corpus) >= HIGH_NEW_WORD_SHARE or num_words <= MOST_WORDS_OF_A_SMALL_SET:
+    num_words = corpus.training_words
+    if corpus.new_word_share >= HIGH_NEW_WORD_SHARE or num_words <= MOST_WORDS_OF_A_SMALL_SET:
         return None
-    return int(np.clip(num_words / sum(map(len, corpus.groups[0])) / 4, 8, 128))
+    return int(np.clip(num_words / len(corpus.groups[0]) / 4, 8, 128))
 
 
 def _with_pieces(style: TextStyle, corpus: Corpus, words_with_pieces: int | None = None) -> TextStyle:
-    share = new_word_share(corpus)
+    share = corpus.new_word_share
     if style.whole_strings:
-        is_large = sum(map(len, corpus.spellings)) > MANY_CHARACTERS
+        is_large = len(corpus.spellings.written.data) > MANY_CHARACTERS
         sizes: tuple[int, ...] = FEWER_STRING_PIECE_SIZES if is_large else STRING_PIECE_SIZES
     else:  # Half of a typical word is about the length of a stem.
-        lengths = [len(word) for word in corpus.new_words if len(word) > 2] or [0]
-        sizes = (int(np.clip(np.ceil(np.mean(lengths) / 2), 3, 5)),)
+        lengths = np.diff(corpus.new_words.character_starts().searchsorted(corpus.new_words.offsets))
+        lengths = lengths[lengths > 2]
+        sizes = (int(np.clip(np.ceil(lengths.sum() / max(1, len(lengths)) / 2), 3, 5)),)
     # At a third, a word's pieces together weigh about as much as the word. They lead only where words often fail.
     weight = round(float(np.clip(4 * share, 1 / 3, 1)), 2)
     unit = "strings" if style.whole_strings else "words"
@@ -82,23 +80,24 @@ def _with_pieces(style: TextStyle, corpus: Corpus, words_with_pieces: int | None
 
 
 def choose_pieces(
-    groups: Sequence[Sequence[str]], style: TextStyle, word_pieces: bool | str
+    texts: Sequence[str], count: Callable[[TextStyle], Corpus], style: TextStyle, word_pieces: bool | str
 ) -> tuple[TextStyle, Corpus]:
     """`style` with the pieces that suit the texts, and the texts as that style splits them.
 
     Args:
-        groups: Lists of texts. The first is the training rows'.
+        texts: The training rows.
+        count: Counts the words of all texts in a style.
         style: A style with no pieces.
         word_pieces: True, False or "auto".
     """
-    if word_pieces and not is_prose(groups[0]):
+    if word_pieces and not is_prose(texts):
         as_strings = replace(style, whole_strings=True, character_pairs=False)
-        corpus = Corpus(groups, as_strings, {}, 0)
-        if word_pieces is True or new_word_share(corpus) >= MIN_NEW_STRING_SHARE:
+        corpus = count(as_strings)
+        if word_pieces is True or corpus.new_word_share >= MIN_NEW_STRING_SHARE:
             return _with_pieces(as_strings, corpus), corpus
-    corpus = Corpus(groups, style, {}, 0)
+    corpus = count(style)
     if word_pieces is True:
         return _with_pieces(style, corpus), corpus
-    if word_pieces and new_word_share(corpus) >= MIN_NEW_WORD_SHARE:
+    if word_pieces and corpus.new_word_share >= MIN_NEW_WORD_SHARE:
         return _with_pieces(style, corpus, _words_with_pieces(corpus)), corpus
     return style, corpus

@@ -1,9 +1,10 @@
 """A TF-IDF bag of words, with pairs of neighbouring words and pieces of words where they are asked for."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
-from itertools import compress, repeat
+from functools import cached_property, partial
+from itertools import accumulate, repeat
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,19 +14,30 @@ from topk_train.data.array_files import load_array
 from topk_train.data.chunk import SparseRows, kind_of
 from topk_train.data.features import Features
 from topk_train.data.featurizers.base import Featurizer
-from topk_train.data.featurizers.corpus import Corpus, pair_keys_of, split_batches
+from topk_train.data.featurizers.corpus import Corpus
 from topk_train.data.featurizers.piece_rules import choose_pieces
-from topk_train.data.featurizers.spelling import Speller
+from topk_train.data.featurizers.spelling import MAX_LETTERS, Speller
+from topk_train.data.featurizers.split_texts import (
+    ARROW_BYTES,
+    Pieces,
+    SplitTexts,
+    as_texts,
+    number_strings,
+    text_batches,
+)
+from topk_train.data.featurizers.term_bags import TermWeights
+from topk_train.data.featurizers.term_keys import KeyTable, keys_of
 from topk_train.data.featurizers.text_style import TextStyle
-from topk_train.data.rows import inverse_document_frequency, join_rows, keep_entries, row_of_each, slice_rows, weigh
+from topk_train.data.machine import in_threads
+from topk_train.data.rows import inverse_document_frequency, offsets_of
+from topk_train.data.spool import is_on_disk, spooled
+from topk_train.data.texts import Texts
 from topk_train.errors import RowError, UserError
 from topk_train.ragged import Ragged
 
 _ARRAYS = {"word_ids": np.int32, "pair_keys": np.int64, "pair_ids": np.int32, "idf": np.float32}
-_ENTRIES_PER_PASS = 1 << 22  # Bounds the temporary arrays.
-_POSITION_BITS = 8
-_LAST_POSITION = (1 << _POSITION_BITS) - 1
-START_WORDS = 12  # About a title's length. The bonus for a text's start falls by a factor of e over this many words.
+_FEW_CHARACTERS = ARROW_BYTES // 4  # For less text, dictionaries are quicker than tables of keys.
+_MOST_RECENT_WORDS = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,11 +81,23 @@ class TextFeaturizer(Featurizer):
 
     @cached_property
     def _speller(self) -> Speller:
-        return Speller(self.vocabulary)
+        return Speller(self.words, self.word_ids)
 
     @cached_property
-    def _count_at_position(self) -> np.ndarray:
-        return 1 + self.style.start_weight * np.exp(-np.arange(_LAST_POSITION + 1) / START_WORDS)
+    def _recent_pieces(self) -> dict[str, bytes]:
+        return {}
+
+    @cached_property
+    def _word_table(self) -> KeyTable:
+        return KeyTable(keys_of(Texts.of_words(self.words)), self.word_ids)
+
+    @cached_property
+    def _piece_table(self) -> KeyTable:
+        return KeyTable(keys_of(Texts.of_words(self.pieces)), self.piece_ids)
+
+    @cached_property
+    def _weights(self) -> TermWeights:
+        return TermWeights(self.style, self.pair_keys, self.pair_ids, self.idf)
 
     @classmethod
     def empty(cls) -> Self:
@@ -103,7 +127,8 @@ class TextFeaturizer(Featurizer):
             groups: Lists of texts. The first is the training rows'.
             word_pairs: Also count neighbouring words that are in two rows or more.
             min_count: The fewest rows that a new term must be in.
-            max_features: The most terms in all.
+            max_features: The most terms in all. Those in the most rows are kept, but a piece does not count the rows
+                in which it only repeats one word.
             word_pieces: Also count character n-grams: true, false, or "auto" to choose from the texts.
             fold_marks, mend_typos, start_weight: As in `TextStyle`. Like `word_pieces`, they apply to an empty
                 featuriser alone: one that has terms goes on reading text as its model has learnt it.
@@ -111,28 +136,39 @@ class TextFeaturizer(Featurizer):
         Returns:
             The extended featuriser, and the features of each group.
         """
+        texts = list(map(as_texts, groups))
+        count = partial(Corpus, texts, known=self._word_table, first_new=self.num_features, max_features=max_features)
         if self.num_features:
-            style, corpus = self.style, Corpus(groups, self.style, self.vocabulary, self.num_features)
+            style, corpus = self.style, count(self.style)
         else:
             style = TextStyle(fold_marks, mend_typos, float(start_weight), character_pairs=bool(word_pieces))
-            style, corpus = choose_pieces(groups, style, word_pieces)
+            style, corpus = choose_pieces(texts[0], count, style, word_pieces)
+        extended = self._with_terms_of(corpus, style, word_pairs, min_count, max_features)
+        # A training row's word that was not chosen is no typo.
+        bags_of = partial(extended._bags_of_batch, mend_typos=False)
+        bags = (spooled(corpus.map(bags_of, group), is_on_disk(texts[group])) for group in range(len(texts)))
+        return extended, list(map(Features, bags))
 
+    def _with_terms_of(
+        self, corpus: Corpus, style: TextStyle, word_pairs: bool, min_count: int, max_features: int
+    ) -> Self:
         keys, pair_counts = np.zeros((2, 0), np.int64)
         if word_pairs or style.character_pairs:
             keys, pair_counts = corpus.pairs(unspaced_only=not word_pairs)
             is_new = (pair_counts >= 2) & ~np.isin(keys, self.pair_keys, assume_unique=True)
             keys, pair_counts = keys[is_new], pair_counts[is_new]
-        pieces, piece_counts, pieces_of_spelling = corpus.pieces(style)
-        old_piece_ids = np.fromiter(map(self._piece_vocabulary.get, pieces, repeat(-1)), np.int32, len(pieces))
-        piece_counts[old_piece_ids >= 0] = 0
-        word_counts = corpus.word_counts
+        pieces = corpus.pieces(style)
+        is_old_piece = self._piece_table.find(pieces.keys) >= 0
+        word_counts, piece_counts = corpus.word_counts, pieces.counts * ~is_old_piece
         if style.piece_sizes:
-            word_counts, piece_counts = corpus.make_room(piece_counts, old_piece_ids >= 0, pieces_of_spelling)
+            word_counts, piece_counts = corpus.make_room(pieces, is_old_piece, style)
 
         # No pair is commoner than its words, and words win ties, so a chosen pair's words are chosen too.
         counts = np.concatenate([word_counts, pair_counts, piece_counts])
+        worth = np.concatenate([word_counts, pair_counts, pieces.worth])
         chosen = np.flatnonzero(counts >= min_count)
-        chosen = chosen[np.argsort(-counts[chosen], kind="stable")][: max(0, max_features - self.num_features)]
+        chosen = np.sort(chosen[np.argsort(-worth[chosen], kind="stable")][: max(0, max_features - self.num_features)])
+        chosen = chosen[np.argsort(-counts[chosen], kind="stable")]
         new_ids = np.full(len(counts), -1, np.int32)
         new_ids[chosen] = self.num_features + np.arange(len(chosen))
         word_ids, pair_ids, piece_ids = np.split(new_ids, np.cumsum([len(word_counts), len(pair_counts)]))
@@ -144,70 +180,58 @@ class TextFeaturizer(Featurizer):
         keys = id_of_number[keys >> 32].astype(np.int64) << 32 | id_of_number[keys & 0xFFFFFFFF]
         keys = np.concatenate([self.pair_keys, keys])
         order = np.argsort(keys)
-        extended = replace(
+        return replace(
             self,
-            words=self.words + list(compress(corpus.new_words, word_ids >= 0)),
+            words=self.words + corpus.new_words.select(word_ids >= 0).words(),
             word_ids=np.concatenate([self.word_ids, word_ids[word_ids >= 0]]),
             pair_keys=keys[order],
             pair_ids=np.concatenate([self.pair_ids, pair_ids[pair_ids >= 0]])[order],
-            pieces=self.pieces + list(compress(pieces, piece_ids >= 0)),
+            pieces=self.pieces + pieces.strings.select(piece_ids >= 0).words(),
             piece_ids=np.concatenate([self.piece_ids, piece_ids[piece_ids >= 0]]),
             idf=idf,
             style=style,
         )
-        spelled_words = id_of_number[corpus.word_numbers]
-        ids = np.maximum(old_piece_ids, piece_ids)[pieces_of_spelling.ids]
-        spelled_pieces = keep_entries(Ragged(pieces_of_spelling.offsets, ids), ids >= 0) if extended.pieces else None
-        return extended, [
-            _joined([extended._bags(rows, spelled_words, spelled_pieces) for rows in group]) for group in corpus.groups
-        ]
 
-    def _look_up(self, spellings: list[str]) -> tuple[np.ndarray, Ragged | None]:
-        """For each spelling, its word's id or -1, and the ids of its known pieces."""
-        words = list(map(self.style.fold, spellings))
-        word_ids = list(map(self.vocabulary.get, words, repeat(-1)))
-        if self.style.mend_typos and -1 in word_ids:
-            nearest = self._speller.nearest
-            word_ids = [nearest(word) if known < 0 else known for word, known in zip(words, word_ids, strict=True)]
-        if not (self.pieces and (self.style.piece_sizes or words != spellings)):
-            return np.array(word_ids, np.int32), None
-        known_pieces = self._piece_vocabulary
-        piece_ids = [
-            [known_pieces[piece] for piece in self.style.pieces(spelling) if piece in known_pieces]
-            for spelling in spellings
-        ]
-        return np.array(word_ids, np.int32), Ragged.from_lists(piece_ids)
+    def _known_pieces(self, spelling: str) -> bytes:
+        """The ids of a spelling's known pieces, as the bytes of an int32 array. Those of words are remembered."""
+        known = self._piece_vocabulary
+        ids = array("i", [known[piece] for piece in self.style.pieces(spelling) if piece in known]).tobytes()
+        if len(self._recent_pieces) >= _MOST_RECENT_WORDS:
+            self._recent_pieces.clear()
+        if len(spelling) <= MAX_LETTERS:
+            self._recent_pieces[spelling] = ids
+        return ids
 
-    def _bags(self, rows: Ragged, word_ids: np.ndarray, pieces: Ragged | None) -> Ragged:
-        """The weighted terms of `rows`, whose entries are places in `word_ids` and `pieces`."""
-        if pieces is not None and len(rows) > 1 and pieces.lengths[rows.ids].sum() > _ENTRIES_PER_PASS:
-            halves = slice_rows(rows, 0, len(rows) // 2), slice_rows(rows, len(rows) // 2, len(rows))
-            return join_rows([self._bags(half, word_ids, pieces) for half in halves])
+    def _bags_of_few(self, texts: Sequence[str]) -> Ragged:
+        """The bags of a few texts, whose terms are looked up one by one."""
+        rows, spellings = number_strings(map(self.style.split, texts))
+        are_folded = not self.style.whole_strings and "".join(spellings).isascii()
+        words = spellings if are_folded else list(map(self.style.fold, spellings))
+        word_ids = np.fromiter(map(self.vocabulary.get, words, repeat(-1)), np.int32, len(words))
+        if self.style.mend_typos and len(unknown := (word_ids < 0).nonzero()[0]):
+            word_ids[unknown] = self._speller.nearest([words[place] for place in unknown.tolist()])
+        pieces = None
+        if self.pieces and (self.style.piece_sizes or words != spellings):
+            # Spellings are in order of first use, so those at the start of a lone text come first.
+            leading = spellings[: self.style.words_with_pieces] if len(texts) == 1 else spellings
+            recent = self._recent_pieces.get
+            ids = [recent(spelling) or self._known_pieces(spelling) for spelling in leading]
+            offsets = np.fromiter(accumulate(map(len, ids), initial=0), np.int64, len(ids) + 1) // 4
+            pieces = Ragged(offsets, np.frombuffer(b"".join(ids), np.int32))
+        return self._weights.bags(rows, word_ids, pieces)
 
-        # An occurrence of a term is one number, so that one sort groups them: row, term, and position in the text.
-        row_of, ids = row_of_each(rows), word_ids[rows.ids].astype(np.int64)
-        positions = np.minimum(np.arange(len(ids)) - rows.offsets[row_of], _LAST_POSITION)
-        places = row_of << (32 + _POSITION_BITS) | positions
-        occurrences = (places | ids << _POSITION_BITS)[ids >= 0]
-        if len(self.pair_keys):
-            firsts, keys = pair_keys_of(row_of, ids)
-            nearest = np.minimum(self.pair_keys.searchsorted(keys), len(self.pair_keys) - 1)
-            pairs = places[firsts] | self.pair_ids[nearest].astype(np.int64) << _POSITION_BITS
-            occurrences = np.concatenate([occurrences, pairs[self.pair_keys[nearest] == keys]])
-        if pieces is not None:
-            leading = slice(None) if self.style.words_with_pieces is None else positions < self.style.words_with_pieces
-            used = pieces.take(rows.ids[leading])
-            used_pieces = places[leading].repeat(used.lengths) | used.ids.astype(np.int64) << _POSITION_BITS
-            occurrences = np.concatenate([occurrences, used_pieces])
-        occurrences.sort()
-
-        entries = occurrences >> _POSITION_BITS
-        is_first = np.ones(len(entries), bool)
-        is_first[1:] = entries[1:] != entries[:-1]
-        counts = np.add.reduceat(self._count_at_position[occurrences & _LAST_POSITION], is_first.nonzero()[0])
-        entries = entries[is_first]
-        offsets = entries.searchsorted(np.arange(len(rows) + 1) << 32)
-        return weigh(Ragged(offsets, (entries & 0xFFFFFFFF).astype(np.int32), 1 + np.log(counts)), self.idf)
+    def _bags_of_batch(self, batch: SplitTexts, mend_typos: bool) -> Ragged:
+        """The bags of a batch, whose terms are looked up all at once."""
+        word_ids = self._word_table.find(batch.spellings.word_keys)
+        if mend_typos and len(unknown := np.flatnonzero(word_ids < 0)):
+            word_ids[unknown] = self._speller.nearest(batch.spellings.words.take(unknown).words())
+        if not self.pieces:
+            return self._weights.bags_in_passes(batch.rows, word_ids, None)
+        cut = self._weights.spellings_with_pieces(batch.rows, len(word_ids))
+        pieces = Pieces.of(batch.spellings, cut, self.style)
+        ids = self._piece_table.find(pieces.keys())
+        offsets = offsets_of(np.bincount(cut[pieces.owners[ids >= 0]], minlength=len(word_ids)))
+        return self._weights.bags_in_passes(batch.rows, word_ids, Ragged(offsets, ids[ids >= 0]))
 
     def transform(self, inputs: Any) -> Features:
         if isinstance(inputs, SparseRows) or (isinstance(inputs, np.ndarray) and inputs.ndim != 1):
@@ -218,8 +242,14 @@ class TextFeaturizer(Featurizer):
         for row, text in enumerate(inputs if isinstance(inputs, list | tuple | np.ndarray) else ()):
             if not isinstance(text, str):
                 raise RowError(row, f"this model takes text, but got {type(text).__name__} {text!r:.60}")
-        batches = split_batches(inputs, self.style)
-        return _joined([self._bags(rows, *self._look_up(spellings)) for rows, spellings in batches])
+        characters = len(inputs.data) if isinstance(inputs, Texts) else sum(map(len, inputs))
+        if characters + len(inputs) <= _FEW_CHARACTERS:
+            return Features(self._bags_of_few(inputs))
+
+        def bags_of(texts: Texts) -> Ragged:
+            return self._bags_of_batch(SplitTexts.of(texts, self.style), self.style.mend_typos)
+
+        return Features(spooled(in_threads(bags_of, text_batches(as_texts(inputs))), is_on_disk(inputs)))
 
     def save(self, folder: Path) -> dict[str, Any]:
         (folder / "words.txt").write_bytes("\n".join(self.words).encode())  # No word holds white space.
@@ -247,10 +277,6 @@ class TextFeaturizer(Featurizer):
         if not (sizes_agree and np.array_equal(np.sort(np.concatenate(ids)), np.arange(loaded.num_features))):
             raise UserError(f"{folder}: the vocabulary's files do not agree; copy the model again")
         return loaded
-
-
-def _joined(bags: list[Ragged]) -> Features:
-    return Features(bags[0] if len(bags) == 1 else join_rows(bags))
 
 
 FEATURIZER = TextFeaturizer

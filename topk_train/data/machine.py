@@ -1,0 +1,63 @@
+"""The cores and the memory that this process may use, which in a container or a Slurm job are not the machine's."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
+from pathlib import Path
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+MAX_THREADS = 16  # Each holds a batch and its temporary arrays, so this bounds the memory on any machine.
+
+
+def words_of(path: Path) -> list[str]:
+    """The words of a file in which Linux describes the system, or none where there is no such file."""
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def cgroup_folders(controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of those above it, all of whose limits apply."""
+    for line in words_of(OWN_CGROUPS):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if path and (not controllers or controller in controllers.split(",")):  # Version 2 names no controller.
+            own = Path(path.lstrip("/"))
+            yield from (CGROUPS / controllers / group for group in (own, *own.parents))
+
+
+def usable_cores() -> int:
+    """How many threads can run at once, by the affinity, any CPU quota, and OMP_NUM_THREADS."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        limits.append(int(asked))
+    for folder in cgroup_folders("cpu"):
+        quota = [word for name in ("max", "cfs_quota_us", "cfs_period_us") for word in words_of(folder / f"cpu.{name}")]
+        if quota and quota[0].isdecimal():
+            limits.append(math.ceil(int(quota[0]) / int(quota[1])))
+    return max(1, min(limits))
+
+
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map` on all cores, for work in NumPy or Arrow. It keeps the order, and reads only a few items ahead."""
+    items = iter(items)
+    first_items = list(islice(items, 2))
+    threads = 1 if len(first_items) < 2 else min(usable_cores(), MAX_THREADS)
+    if threads == 1:
+        yield from map(function, chain(first_items, items))
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        running: deque[Future[Result]] = deque()
+        for item in chain(first_items, items):
+            running.append(pool.submit(function, item))
+            if len(running) > threads + 1:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
