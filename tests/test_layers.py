@@ -24,7 +24,7 @@ LIBRARY_USERS = {
     "wandb": {"training"},
     "fastapi": {"server"},
     "sklearn": {"estimator"},
-    "numba": {"kernels"},
+    "numba": {"kernels", "models"},
 }
 FILES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path

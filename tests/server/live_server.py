@@ -4,17 +4,15 @@ import threading
 from contextlib import contextmanager
 
 import httpx
-import uvicorn
 
-from topk_train.server.app import create_app
+from topk_train.server.http_server import HttpServer, Settings
 from topk_train.server.listener import listen
 from topk_train.server.schema import Limits
 
 
 @contextmanager
-def serving(predictor, api_key=None, **limits):
+def running(server):
     """Yields a client. The socket listens at once, so early requests just wait."""
-    server = uvicorn.Server(uvicorn.Config(create_app(predictor, Limits(**limits), api_key), log_config=None))
     with listen("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -25,3 +23,7 @@ def serving(predictor, api_key=None, **limits):
         finally:
             server.should_exit = True
             thread.join(60)
+
+
+def serving(predictor, api_key=None, access_log_file=None, **limits):
+    return running(HttpServer(predictor, Settings(Limits(**limits), api_key, access_log_file=access_log_file)))

@@ -68,8 +68,10 @@ def test_the_contract(kitchen):
     with serving(kitchen) as client:
         response = client.post("/v1/predict", json={"inputs": ["green tea"], "k": 5})
         (expected,) = kitchen.predict(["green tea"], k=5)
-        assert response.json() == {"predictions": [{"labels": expected.labels, "scores": expected.scores}]}
-        assert client.post("/v1/predict", json={"inputs": []}).json() == {"predictions": []}
+        predictions, identity = [{"labels": expected.labels, "scores": expected.scores}], kitchen.model.identity
+        assert response.json() == {"predictions": predictions, "model": identity}
+        assert client.post("/v1/predict", json={"inputs": []}).json() == {"predictions": [], "model": identity}
+        assert client.get("/v1/model").json()["model"] == identity
         assert client.get("/healthz").json() == {"status": "ok"}
         assert client.get("/v1/model").json()["labels"] == 10
         assert metric(client, 'topk_requests_total{status="200"}') == 2
@@ -79,7 +81,7 @@ def test_the_contract(kitchen):
 
 def test_records_are_served_and_a_missing_column_fails_in_any_batch(tmp_path):
     predictor, record = Predictor.load(save_table_model(tmp_path / "m")), {"note": "tea", "shop": "a", "price": None}
-    expected = {"predictions": [predictor.predict([record])[0].to_json()]}
+    expected = {"predictions": [predictor.predict([record])[0].to_json()], "model": predictor.model.identity}
     entered, released = hold(predictor)
     with serving(predictor) as client, ThreadPoolExecutor(3) as pool:
         described = client.get("/v1/model").json()
@@ -108,7 +110,7 @@ def test_waiting_requests_share_a_batch_and_a_bad_one_fails_alone(indexed):
     options = [{}, {"k": 7}, {"probabilities": True}, {"only": ["é1", "é2"]}, {"exclude": ["é3"], "threshold": 0.4}]
     bodies = [{"inputs": random_texts(1 + n % 3, seed=n), **options[n % 5]} for n in range(11)]
     bodies[5] |= {"exclude": [found.labels[:2] for found in indexed.predict(bodies[5]["inputs"])]}
-    expected = [{"predictions": [found.to_json() for found in indexed.predict(**body)]} for body in bodies]
+    expected = [[found.to_json() for found in indexed.predict(**body)] for body in bodies]
     bodies += [{"inputs": ["w1", 5]}, {"inputs": ["w1"], "only": ["?"]}]
     entered, released = hold(indexed)
     with serving(indexed) as client, ThreadPoolExecutor(len(bodies)) as pool:
@@ -118,7 +120,7 @@ def test_waiting_requests_share_a_batch_and_a_bad_one_fails_alone(indexed):
         wait_for_pending(client, len(bodies))
         released.set()
         *good, bad_row, bad_label = (future.result() for future in pending)
-        assert [response.json() for response in good] == expected
+        assert [response.json()["predictions"] for response in good] == expected
         assert (bad_row.status_code, bad_label.status_code) == (422, 422)
         assert bad_row.json()["detail"].startswith("row 1: ")
         assert metric(client, "topk_batch_rows_count") == 2
@@ -139,7 +141,7 @@ def test_overload_gets_503_and_passes(kitchen):
 
 @pytest.mark.parametrize("hangs_up", [False, True])
 def test_an_unfinished_body_gives_its_place_back(kitchen, hangs_up):
-    with serving(kitchen, timeout_seconds=60 if hangs_up else 0.05) as client:
+    with serving(kitchen, timeout_seconds=60 if hangs_up else 0.5) as client:
         with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=60) as connection:
             connection.sendall(b"POST /v1/predict HTTP/1.1\r\nHost: x\r\nContent-Length: 10\r\n\r\n{")
             if hangs_up:

@@ -1,15 +1,13 @@
 """The HTTP routes."""
 
 import asyncio
-import base64
-import hashlib
 import hmac
 import logging
-import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from importlib.resources import files
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import orjson
@@ -23,13 +21,15 @@ from topk_train import __version__
 from topk_train.data.featurizers.base import Featurizer
 from topk_train.data.reading.options import ReadOptions
 from topk_train.errors import UserError
-from topk_train.inference.predictor import Predictor
+from topk_train.inference.predictor import Prediction, Predictor
 from topk_train.server.batcher import Batcher
-from topk_train.server.schema import ErrorResponse, Limits, ModelInfo, PredictResponse, explain, request_model
+from topk_train.server.gauges import Gauges
+from topk_train.server.page import load_page
+from topk_train.server.schema import ErrorResponse, Limits, ModelInfo, PredictResponse, Swap, explain, request_model
 
 log = logging.getLogger(__name__)
 
-LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+CLIENT_LEFT = 499  # As nginx logs it. No client ever sees it.
 REFUSALS = {
     401: "The API key is missing or wrong.",
     408: "The body came too slowly.",
@@ -37,38 +37,68 @@ REFUSALS = {
     422: "The body is not a valid request for this model.",
     503: "The server is overloaded; try again.",
 }
+RELOAD_REFUSALS = {
+    401: "The admin key is missing or wrong.",
+    403: "The server has no admin key.",
+    409: "The new model cannot be served, so the old one stays.",
+    422: "The request has options.",
+}
 
 
-class Gauges:
-    """What `/metrics` reports, in a registry of its own so that one process can hold several apps."""
+@dataclass(frozen=True)
+class ServedModel:
+    """A model with its own queue. A request keeps hold of one, so a swap never changes the model under it."""
 
-    def __init__(self) -> None:
-        self.registry = prometheus.CollectorRegistry()
-        prometheus.ProcessCollector(registry=self.registry)
-        shared: dict[str, Any] = {"namespace": "topk", "registry": self.registry}
-        self.requests = prometheus.Counter("requests", "Predict requests, by HTTP status.", ["status"], **shared)
-        self.pending = prometheus.Gauge("pending_requests", "Requests being read, queued or answered.", **shared)
-        self.seconds = prometheus.Histogram("request_seconds", "Time to answer.", buckets=LATENCY_BUCKETS, **shared)
-        self.batch_rows = prometheus.Histogram(
-            "batch_rows", "Rows encoded together.", buckets=[2**power for power in range(9)], **shared
-        )
+    predictor: Predictor
+    batcher: Batcher
+    identity: str
+    since: datetime
+
+
+def _check_key(request: Request, key: str, name: str) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
+        raise HTTPException(401, f"send the {name} as `Authorization: Bearer KEY`", {"WWW-Authenticate": "Bearer"})
 
 
 class Service:
-    """The handlers, and the state that they share. All run on the event loop; only the batcher's worker computes."""
+    """The handlers, and the state that they share. All run on the event loop; only the batcher's worker computes.
 
-    def __init__(self, predictor: Predictor, limits: Limits, api_key: str | None) -> None:
-        self.predictor, self.limits, self.api_key = predictor, limits, api_key
+    The arguments are those of `create_app`.
+    """
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        limits: Limits,
+        api_key: str | None,
+        admin_key: str | None = None,
+        swap: Callable[[], Swap] | None = None,
+    ) -> None:
+        self.limits, self.api_key, self.admin_key, self.swap = limits, api_key, admin_key, swap
         self.request_model = request_model(limits)
         self.gauges = Gauges()
-        self.batcher = Batcher(predictor, limits.max_inputs, self.gauges.batch_rows.observe)
         self.pending = 0
-        self.gauges.pending.set_function(lambda: self.pending)
+        self.use(predictor)
+
+    def use(self, predictor: Predictor) -> None:
+        """Answer new requests with `predictor`. Any thread may call this.
+
+        The old model answers those that it has queued, and is then freed, which also ends its batcher's thread.
+        """
+        batcher = Batcher(predictor, self.limits.max_inputs, self.gauges.batch_rows.observe)
+        self.served = ServedModel(predictor, batcher, predictor.model.identity, datetime.now(UTC))
+
+    @property
+    def predictor(self) -> Predictor:
+        """The model that answers new requests."""
+        return self.served.predictor
 
     async def predict(self, request: Request) -> Response:
         """The best labels for each input."""
         start, status = time.perf_counter(), 200
         self.pending += 1
+        self.gauges.pending.inc()
         try:
             return await self._predict(request)
         except HTTPException as refusal:
@@ -80,6 +110,7 @@ class Service:
             raise HTTPException(status, "the server failed; its log has the cause") from None
         finally:
             self.pending -= 1
+            self.gauges.pending.dec()
             self.gauges.requests.labels(status).inc()
             if status == 200:
                 self.gauges.seconds.observe(time.perf_counter() - start)
@@ -87,19 +118,38 @@ class Service:
     async def describe(self, request: Request) -> ModelInfo:
         """What the model takes, and the server's limits."""
         self._authorize(request)
-        model = self.predictor.model
+        served = self.served
+        predictor, model = served.predictor, served.predictor.model
         return ModelInfo(
-            input_kind=self.predictor.input_kind,
-            columns=_column_roles(model.featurizer) if self.predictor.input_kind == "columns" else None,
-            labels=self.predictor.num_labels,
+            model=served.identity,
+            served_since=served.since,
+            input_kind=predictor.input_kind,
+            columns=_column_roles(model.featurizer) if predictor.input_kind == "columns" else None,
+            labels=predictor.num_labels,
             k=model.k,
             loss=str(model.loss.get("name")),
             calibrated=model.is_calibrated,
+            threshold=model.threshold,
+            subsets={name: len(labels) for name, labels in model.subsets.items()},
             index=model.index.description,
             index_recall=model.index.recall,
             second_stage=None if model.second_stage is None else model.second_stage.description,
             limits=self.limits,
         )
+
+    async def reload(self, request: Request) -> Swap:
+        """Swap in the model that is now in the server's `model_dir`. Needs the admin key, and takes no body."""
+        if self.admin_key is None or self.swap is None:
+            raise HTTPException(403, "this route is off; start `serve` with TOPK_TRAIN_ADMIN_KEY or admin_key_file")
+        _check_key(request, self.admin_key, "admin key")
+        if request.query_params or (await self._read_body(request)).strip() not in (b"", b"{}"):
+            raise HTTPException(422, "this route takes no options; it loads what is in the server's model_dir")
+        try:
+            swap = await asyncio.to_thread(self.swap)
+        except UserError as error:
+            raise HTTPException(409, str(error)) from None
+        request.state.model = swap.model
+        return swap
 
     async def health(self) -> dict[str, str]:
         """Answers once the model is loaded. Needs no key."""
@@ -115,21 +165,21 @@ class Service:
         if self.pending > self.limits.max_pending:
             raise HTTPException(503, "the server is overloaded; try again", {"Retry-After": "1"})
         try:
-            options = dict(self.request_model.model_validate_json(await self._read_body(request)))
-            predictions = await self.batcher.predict(options.pop("inputs"), options)
+            fields = self.request_model.model_validate_json(await self._read_body(request))
+            options = {name: getattr(fields, name) for name in fields.model_fields_set}
+            served, inputs = self.served, options.pop("inputs")
+            request.state.rows, request.state.model = len(inputs), served.identity
+            predictions = await _unless_client_leaves(request, served.batcher.predict(inputs, options))
         except ValidationError as error:
             raise HTTPException(422, explain(error)) from None
         except UserError as error:
             raise HTTPException(422, str(error)) from None
-        body = {"predictions": [prediction.to_json() for prediction in predictions]}
+        body = {"predictions": [prediction.to_json() for prediction in predictions], "model": served.identity}
         return Response(orjson.dumps(body), media_type="application/json")
 
     def _authorize(self, request: Request) -> None:
-        if self.api_key is None:
-            return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), self.api_key.encode()):
-            raise HTTPException(401, "send the API key as `Authorization: Bearer KEY`", {"WWW-Authenticate": "Bearer"})
+        if self.api_key is not None:
+            _check_key(request, self.api_key, "API key")
 
     async def _read_body(self, request: Request) -> bytearray:
         body, limit = bytearray(), self.limits.max_body_bytes
@@ -142,8 +192,22 @@ class Service:
         except TimeoutError:
             raise HTTPException(408, "the body did not arrive in time", {"Connection": "close"}) from None
         except ClientDisconnect:
-            raise HTTPException(400, "the connection closed before the body's end") from None
+            raise HTTPException(CLIENT_LEFT, "the connection closed before the body's end") from None
         return body
+
+
+async def _unless_client_leaves(request: Request, answer: Awaitable[list[Prediction]]) -> list[Prediction]:
+    """Wait for `answer`, but cancel it if the connection closes, so that nobody queues behind unwanted work."""
+    # After the body, the only message that can still arrive is that of a disconnection.
+    answering, leaving = asyncio.ensure_future(answer), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not answering.done():
+            raise HTTPException(CLIENT_LEFT, "the connection closed before the answer")
+        return answering.result()
+    finally:
+        answering.cancel()
+        leaving.cancel()
 
 
 def _column_roles(featurizer: Featurizer) -> dict[str, str]:
@@ -153,43 +217,38 @@ def _column_roles(featurizer: Featurizer) -> dict[str, str]:
     return {name: role for role in names for name in names[role] or ()}
 
 
-def _page() -> tuple[str, dict[str, str]]:
-    """The page, and headers that let a browser run its own script and style and nothing else."""
-    html = files("topk_train.server").joinpath("page.html").read_text("utf-8")
-    policy = [
-        "default-src 'none'",
-        "connect-src 'self'",
-        "img-src data:",
-        "form-action 'none'",
-        "frame-ancestors 'none'",
-    ]
-    for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
-        policy.append(f"{tag}-src 'sha256-{digest}'")
-    return html, {"Content-Security-Policy": "; ".join(policy)}
-
-
-def create_app(predictor: Predictor, limits: Limits | None = None, api_key: str | None = None) -> FastAPI:
+def create_app(
+    predictor: Predictor,
+    limits: Limits | None = None,
+    api_key: str | None = None,
+    *,
+    admin_key: str | None = None,
+    swap: Callable[[], Swap] | None = None,
+) -> FastAPI:
     """An ASGI app that serves the model, for uvicorn or for mounting in another app.
 
     Args:
-        predictor: The model.
+        predictor: The model. `app.state.service.use(other)` replaces it, with no failed request.
         limits: The most that clients may ask. By default, `Limits()`.
-        api_key: If given, `/v1/…` and `/metrics` ask for it as a bearer token.
+        api_key: If given, `/v1/predict`, `/v1/model` and `/metrics` ask for it as a bearer token.
+        admin_key: The bearer token of `/v1/reload`, which is off without one.
+        swap: What `/v1/reload` calls, in a thread. It raises `UserError` if the old model stays.
     """
-    service = Service(predictor, limits or Limits(), api_key)
-    html, page_headers = _page()
+    service = Service(predictor, limits or Limits(), api_key, admin_key, swap)
+    html, page_headers = load_page()
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        service.batcher.close()
+        service.served.batcher.close()
 
     async def page() -> HTMLResponse:
         return HTMLResponse(html, headers=page_headers)
 
     app = FastAPI(title="topk_train", version=__version__, lifespan=lifespan, redoc_url=None)
-    key_requirement: dict[str, Any] = {"security": [{"bearer": []}]} if api_key else {}
+    app.state.service = service
+    bearer: dict[str, Any] = {"security": [{"bearer": []}]}
+    key_requirement = bearer if api_key else {}
     # The handler reads the body itself, to limit its size, so FastAPI has to be told the schema.
     body = {"required": True, "content": {"application/json": {"schema": service.request_model.model_json_schema()}}}
     app.add_api_route(
@@ -201,9 +260,15 @@ def create_app(predictor: Predictor, limits: Limits | None = None, api_key: str 
         openapi_extra={"requestBody": body, **key_requirement},
     )
     app.add_api_route("/v1/model", service.describe, openapi_extra=key_requirement)
+    app.add_api_route(
+        "/v1/reload",
+        service.reload,
+        methods=["POST"],
+        responses={status: {"model": ErrorResponse, "description": text} for status, text in RELOAD_REFUSALS.items()},
+        openapi_extra=bearer,
+    )
     app.add_api_route("/healthz", service.health)
     app.add_api_route("/metrics", service.metrics, response_class=Response, openapi_extra=key_requirement)
     app.add_api_route("/", page, include_in_schema=False)
-    if api_key:
-        app.openapi()["components"]["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
+    app.openapi()["components"]["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
     return app

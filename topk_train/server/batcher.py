@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from topk_train.data.memory_inputs import model_inputs
 from topk_train.inference.predictor import Prediction, Predictor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     """A waiting request: its rows, its options for `Predictor.query`, and the future that gets its answer."""
 
@@ -40,12 +41,20 @@ class Batcher:
         self._draining: asyncio.Task[None] | None = None
 
     async def predict(self, inputs: list[Any], options: dict[str, Any]) -> list[Prediction]:
-        """As `Predictor.predict`. What it raises for one request is raised for that request alone."""
+        """As `Predictor.predict`. What it raises for one request is raised for that request alone.
+
+        Cancelling the call drops its work, unless that has begun.
+        """
         job = Job(inputs, options, asyncio.get_running_loop().create_future())
         self._waiting.append(job)
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
-        return await job.result
+        try:
+            return await job.result
+        except asyncio.CancelledError:
+            with suppress(ValueError):  # It is in the running batch.
+                self._waiting.remove(job)
+            raise
 
     def close(self) -> None:
         """Wait for the running batch, and end the worker thread."""
@@ -88,6 +97,8 @@ class Batcher:
         return np.concatenate([self._predictor.encode(part) for part in parts])
 
     def _answer(self, job: Job, hidden: np.ndarray) -> list[Prediction] | Exception:
+        if job.result.cancelled():
+            return []
         try:
             return self._predictor.answer(hidden, self._predictor.query(**job.options))
         except Exception as error:

@@ -1,12 +1,15 @@
 """The server's limits, and the bodies of its requests and responses."""
 
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from topk_train.data.reading.cells import is_missing
 from topk_train.errors import UserError
+
+IDENTITY = "The model's identity, which changes whenever its content does."
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,8 @@ class Limits:
         max_k: The labels to return for a row.
         max_listed_labels: The labels in a request's `exclude`, over all its rows; and likewise in `only`.
         max_pending: The requests that are being read, queued or answered.
-        timeout_seconds: The time for a body to arrive, and for running requests to finish at shutdown.
+        timeout_seconds: The time for a request's headers to arrive, for its body, and for
+            running requests to finish at shutdown.
     """
 
     max_body_bytes: int = 4 * 2**20
@@ -50,38 +54,44 @@ def request_model(limits: Limits) -> type[BaseModel]:
             raise ValueError(f"the rows' lists may hold at most {limits.max_listed_labels} labels in all")
         return items
 
-    def labels(description: str) -> Any:
-        items = Annotated[
-            list[str | int | list[str | int]], Field(max_length=limits.max_listed_labels), AfterValidator(check_total)
-        ]
-        return items | None, Field(None, description=f"{description} One list for all inputs, or one for each.")
+    labels = Annotated[
+        list[str | int | list[str | int]], Field(max_length=limits.max_listed_labels), AfterValidator(check_total)
+    ]
+    lists = "One list for all inputs, or one for each"
 
     def switch(description: str) -> Any:
         return bool, Field(False, description=description)
 
     inputs = (
         "One for each row: a text, a record of named columns, {feature id: value}, a list of numbers, "
-        "nested lists for a tensor, or an image file in base64."
+        "nested lists for a tensor, an image file in base64, or a history as a list of item ids, oldest first."
     )
+    threshold = (
+        "Drop labels with a lower probability. By default, the model's own threshold if it has one; 0 keeps all."
+    )
+    repeats = "For a history: whether its own items may be returned. By default, as the model was trained."
     rows = list[Annotated[Any, AfterValidator(_refuse_missing)]]
     return create_model(
         "PredictRequest",
         __config__=ConfigDict(extra="forbid", strict=True),
         inputs=(rows, Field(max_length=limits.max_inputs, description=inputs, examples=[["green tea"]])),
         k=(int | None, Field(None, ge=1, le=limits.max_k, description="By default, the model's k.", examples=[5])),
-        exclude=labels("Labels never to return."),
-        only=labels("Rank just these labels."),
+        exclude=(labels | None, Field(None, description=f"Labels never to return. {lists}.")),
+        only=(labels | str | None, Field(None, description=f"Rank just these labels. {lists}, or a subset's name.")),
         ignore_unknown=switch("Pass over listed labels that the model lacks, instead of refusing them."),
         probabilities=switch("Also give each label's calibrated probability of being true."),
-        threshold=(float | None, Field(None, ge=0, le=1, description="Drop labels with a lower probability.")),
+        threshold=(float | None, Field(None, ge=0, le=1, description=threshold)),
         variable_size=switch("Answer with up to k labels by L4's link. For models trained with L4."),
+        explain=switch("Also give the reasons for each label."),
+        allow_repeats=(bool | None, Field(None, description=repeats)),
     )
 
 
 def explain(error: ValidationError) -> str:
     """A message about the request's first fault. It leaves out the client's data, which may be large."""
     fault = error.errors(include_url=False, include_input=False, include_context=False)[0]
-    field = ".".join(map(str, fault["loc"][:2])) or "body"
+    name, *inside = fault["loc"] or ["body"]
+    field = ".".join(map(str, [name, *(part for part in inside if isinstance(part, int))][:2]))
     return f"{field:.80}: {fault['msg']}"
 
 
@@ -89,8 +99,12 @@ class PredictionBody(BaseModel):
     """The answer for one input."""
 
     labels: list[str] = Field(description="Best first.")
+    names: list[str] | None = Field(None, description="The labels' names. Present if the model has label texts.")
     scores: list[float] = Field(description="Comparable within one row only.")
     probabilities: list[float] | None = Field(None, description="Present when asked for, or with a threshold.")
+    reasons: list[dict[str, Any]] | None = Field(
+        None, description="Present with `explain`. For each label, any of `words`, `name_match` and `similar_rows`."
+    )
     blind: bool = Field(
         False, description="Present if nothing in the input was known, so the labels are the commonest."
     )
@@ -100,6 +114,14 @@ class PredictResponse(BaseModel):
     """One prediction for each input, in order."""
 
     predictions: list[PredictionBody]
+    model: str = Field("", description=IDENTITY)
+
+
+class Swap(BaseModel):
+    """The identities of the model that is now served, and of the one before it."""
+
+    model: str
+    previous: str
 
 
 class ErrorResponse(BaseModel):
@@ -111,12 +133,16 @@ class ErrorResponse(BaseModel):
 class ModelInfo(BaseModel):
     """What the model takes, how it was trained, and the server's limits."""
 
-    input_kind: str = Field(description="text, columns, sparse, dense, tensor or image")
+    model: str = Field("", description=IDENTITY)
+    served_since: datetime | None = None
+    input_kind: str = Field(description="text, columns, sparse, dense, tensor, image or history")
     columns: dict[str, str] | None = Field(None, description="A record's columns, each text, category or number.")
     labels: int
     k: int
     loss: str
     calibrated: bool
+    threshold: float | None = Field(None, description="The least probability, for a request that names none.")
+    subsets: dict[str, int] = Field({}, description="The size of each named subset of labels, for `only`.")
     index: str
     index_recall: float
     second_stage: str | None = Field(None, description="Its sources of evidence, if the model has one.")
