@@ -36,3 +36,15 @@ def drop_pairs(top_ids: np.ndarray, ignored: Ragged) -> np.ndarray:
     dropped = find_hits(top_ids, ignored)
     order = np.argsort(dropped, axis=1, kind="stable")
     return np.take_along_axis(np.where(dropped, -1, top_ids), order, axis=1)
+
+
+def best_without(scores: np.ndarray, ids: np.ndarray, excluded: Ragged, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first `count` scores and ids of each ranking that are not `excluded`. -inf and -1 fill a short one.
+
+    >>> best_without(np.array([[3.0, 2.0, 1.0]]), np.array([[7, 8, 9]]), Ragged.from_lists([[7, 9]]), 2)
+    (array([[  2., -inf]]), array([[ 8, -1]]))
+    """
+    dropped = find_hits(ids, excluded)
+    order = np.argsort(dropped, axis=1, kind="stable")[:, :count]
+    scores, ids = np.where(dropped, -np.inf, scores), np.where(dropped, -1, ids)
+    return np.take_along_axis(scores, order, axis=1), np.take_along_axis(ids, order, axis=1)

@@ -3,11 +3,16 @@
 import logging
 from dataclasses import replace
 
+import numpy as np
+
 from topk_train.data.dataset import Dataset
 from topk_train.metrics.baseline import BaselineMetrics
 from topk_train.training.result import RunResult
 
 log = logging.getLogger(__name__)
+
+ROWS_PER_PASS = 1024
+RECOMMENDERS_CUT_OFFS = (10,)  # Recommenders are compared at 10, whatever they show.
 
 
 def with_baseline(result: RunResult, dataset: Dataset, k: int, *, warn: bool = True) -> RunResult:
@@ -16,8 +21,9 @@ def with_baseline(result: RunResult, dataset: Dataset, k: int, *, warn: bool = T
     for stage, split in {"val": dataset.val, "test": dataset.test}.items():
         if split is None or len(split) == 0:
             continue
-        baseline = BaselineMetrics(k, dataset.label_counts)
-        baseline.update(split.labels)
+        baseline = BaselineMetrics(k, dataset.label_counts, RECOMMENDERS_CUT_OFFS if dataset.kind == "history" else ())
+        for rows in np.array_split(np.arange(len(split)), -(-len(split) // ROWS_PER_PASS)):
+            baseline.update(split.labels.take(rows), None if split.excluded is None else split.excluded.take(rows))
         metrics |= {f"{stage}/{name}": value for name, value in baseline.compute().items()}
         # With hardly more labels than are shown, the baseline's recall may be perfect. The first place then decides.
         name = f"r@{k}" if metrics[f"{stage}/baseline_r@{k}"] < 1 else "p@1"
