@@ -9,16 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 import yaml
 from benchmark_sets import SETS, files_of
 
 from topk_train.data.dataset import Dataset
 from topk_train.data.files import load_files
 from topk_train.inference.saved_model import SavedModel
-from topk_train.losses import CrossEntropy, Surrogate, ranked_lk
+from topk_train.losses import CrossEntropy, Surrogate, ranked_lk, surrogate_loss
 from topk_train.metrics import find_hits
 from topk_train.models.inputs import to_inputs
-from topk_train.models.reranking.network_fitting import LEARNING_RATE, default_surrogate, fit_ensemble, left_out_by
+from topk_train.models.reranking.network_fitting import LEARNING_RATE, ScoreGradient, fit_ensemble, left_out_by
 from topk_train.models.reranking.pool import FirstStageOutput, Pool, first_stage_candidates
 from topk_train.models.reranking.reranker import build_sources, order_pool
 from topk_train.models.reranking.source import Source
@@ -47,10 +48,18 @@ def pools(model: SavedModel, dataset: Dataset, sources: list[Source]) -> Iterato
         yield pools_of(split, np.arange(len(split)), first, sources, barred)
 
 
-def tuned_accuracy(val: Pool, test: Pool, dataset: Dataset, loss: Surrogate) -> tuple[float, float]:
+def gradient_of(loss: Surrogate) -> ScoreGradient:
+    def gradient(scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        leaf = torch.from_numpy(scores).requires_grad_()
+        return torch.autograd.grad(surrogate_loss(loss, leaf, torch.from_numpy(targets)), leaf)[0].numpy()
+
+    return gradient
+
+
+def tuned_accuracy(val: Pool, test: Pool, dataset: Dataset, gradient: ScoreGradient | None) -> tuple[float, float]:
     labels = dataset.val.labels
     targets = find_hits(val.ids, labels) / labels.lengths.clip(1)[:, None]
-    trials = [fit_ensemble(val, targets, loss, seed=0, learning_rate=rate) for rate in RATES]
+    trials = [fit_ensemble(val, targets, K, seed=0, gradient=gradient, learning_rate=rate) for rate in RATES]
     rankings = [order_pool(val, networks.scores(val.evidence, left_out_by(len(labels))))[1] for networks in trials]
     best = trials[np.argmax([sum(accuracy(ids, labels)) for ids in rankings])]
     return accuracy(order_pool(test, best.scores(test.evidence))[1], dataset.test.labels)
@@ -66,9 +75,9 @@ def measure(dataset: Dataset, overrides: dict, encoder: str | None) -> Iterator[
     )
     for count, source in enumerate(sources, 1):
         val, test = pools(model, dataset, sources[:count])
-        yield f"+ {source.kind}", tuned_accuracy(val, test, dataset, default_surrogate(K))
+        yield f"+ {source.kind}", tuned_accuracy(val, test, dataset, None)
     for name, loss in OTHER_LOSSES.items():
-        yield f"all sources, with {name}", tuned_accuracy(val, test, dataset, loss)
+        yield f"all sources, with {name}", tuned_accuracy(val, test, dataset, gradient_of(loss))
 
 
 def main() -> None:

@@ -4,16 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from scipy.sparse import csr_array
 
 from topk_train import from_arrays
 from topk_train.data.featurizers.words import split_words
 from topk_train.inference.second_stage import SecondStage
+from topk_train.losses import EntropyLk, surrogate_loss
 from topk_train.models.reranking import loops, stored_rows
 from topk_train.models.reranking.name_tables import PhraseTable
+from topk_train.models.reranking.network_fitting import SMOOTHING, smooth_lk_gradient, weight_gradients
 from topk_train.models.reranking.reranker import Reranker, build_sources
 from topk_train.models.reranking.source import RowContent
 from topk_train.models.reranking.sources.centroids import Centroids
+from topk_train.models.reranking.sources.companions import Companions
 from topk_train.models.reranking.sources.names import Names
 from topk_train.models.reranking.sources.neighbours import Neighbours, count_votes
 from topk_train.models.reranking.spans import SpacedTexts
@@ -104,7 +108,7 @@ def test_the_stored_rows_get_shorter_and_then_fewer_to_stay_within_their_bound(m
 def phrases(count, seed):
     rng, words = np.random.default_rng(seed), ["tea", "green", "绿", "茶", "été", "ink", "oak", "desk", "teapot"]
     texts = [" ".join(rng.choice(words, size)) for size in rng.integers(2, 9, count)]
-    return texts, [text.split()[0] for text in texts]
+    return texts, [text.split()[:2] for text in texts]
 
 
 def findings(sources, dataset):
@@ -119,7 +123,7 @@ def test_plain_and_compiled_loops_give_the_same_bits(monkeypatch):
     for threshold in (10**18, 0):
         monkeypatch.setattr(loops, "ROWS_BEFORE_COMPILING", threshold)
         results.append(findings(build_sources(dataset), dataset))
-    assert results[0][1].shape[2] == sum(len(source.columns) for source in (Neighbours, Centroids, Names))
+    assert results[0][1].shape[2] == sum(len(source.columns) for source in (Neighbours, Centroids, Names, Companions))
     np.testing.assert_equal(*results)
 
 
@@ -131,6 +135,33 @@ def test_extended_sources_equal_those_of_all_rows():
     np.testing.assert_allclose(findings(extended[1:2], whole)[1], findings(expected[1:2], whole)[1], atol=0.02)
     bags = dense_rows(extended[0].stored_split().features.bags, whole.num_features)
     np.testing.assert_allclose(bags, dense_rows(whole.train.features.bags, whole.num_features), atol=0.01)
+
+
+def test_companions_equal_dense_shares():
+    rng = np.random.default_rng(0)
+    labels = [rng.choice(7, 3, replace=False, p=np.arange(1, 8) / 28).tolist() for _ in range(90)]
+    dataset = from_arrays(csr_array(np.ones((90, 2))), labels)
+    together = (marks := dense_rows(dataset.train.labels, 7)).T @ marks
+    shares = together / (np.diag(together)[:, None] + 2) * (1 - np.eye(7))
+    order = np.array([3, 6, 0, 5, 1, 2])
+    found = Companions.build(dataset).look_up(RowContent(texts=[""])).evidence(np.append(order, -1)[None])[0, :-1]
+    expected = np.column_stack([shares[3], 1 / np.arange(1, 6) @ shares[order[:5]]])[order]
+    np.testing.assert_allclose(found, np.sqrt(expected), atol=0.02)
+
+
+@pytest.mark.parametrize("k", [1, 4])
+def test_the_networks_gradients_are_those_of_autograd_and_smooth_lk(k):
+    rng = np.random.default_rng(k)
+    inputs, targets = rng.normal(size=(2, 30, 5)), rng.random((6, 10)) * (np.arange(10) < 2)
+    weights = [rng.normal(size=shape) for shape in [(2, 5, 3), (2, 3, 1), (2, 5, 1)]]
+    padding = np.where(np.arange(10) < 8, 0, -np.inf)
+    found = weight_gradients(inputs, weights, lambda s: smooth_lk_gradient(s.reshape(6, 10) + padding, targets, k))
+
+    x, hidden, output, linear = (torch.tensor(array, requires_grad=True) for array in [inputs, *weights])
+    scores = ((x @ hidden).relu() @ output + x @ linear).view(6, 10) + torch.tensor(padding)
+    surrogate_loss(EntropyLk(k, SMOOTHING), scores, torch.tensor(targets), reduction="sum").backward()
+    for gradient, leaf in zip(found, (hidden, output, linear), strict=True):
+        np.testing.assert_allclose(gradient, leaf.grad, atol=0.01 * float(leaf.grad.abs().max()))
 
 
 def test_dense_rows_have_no_neighbours_and_no_names():

@@ -15,7 +15,7 @@ from topk_train.data.chunk import LabelRows
 from topk_train.errors import UserError
 from topk_train.inference.evaluation import Evaluation
 from topk_train.inference.input_files import EncodedRows
-from topk_train.models.reranking.network_fitting import default_surrogate, fit_ensemble, left_out_by
+from topk_train.models.reranking.network_fitting import fit_ensemble, left_out_by
 from topk_train.models.reranking.pool import Pool
 from topk_train.training.config import TrainConfig
 from topk_train.training.defaults import Statistics
@@ -183,7 +183,7 @@ def test_a_member_is_not_fitted_to_the_rows_that_judge_it():
     pool = Pool(np.tile(np.arange(8), (30, 1)), rng.random((30, 8, 4), np.float32), np.zeros(30, bool))
     targets = np.eye(8)[rng.integers(8, size=30)]
     changed = np.where(left_out_by(30)[:, None] == 0, np.roll(targets, 1, axis=1), targets)
-    before, after = (fit_ensemble(pool, each, default_surrogate(2), 0).hidden_weights for each in (targets, changed))
+    before, after = (fit_ensemble(pool, each, 2, 0).hidden_weights for each in (targets, changed))
     assert np.allclose(before[0], after[0], atol=1e-5) and not np.allclose(before[1], after[1], atol=1e-2)
 
 

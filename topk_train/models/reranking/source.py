@@ -25,6 +25,9 @@ class RowContent:
     bags: Ragged | None = None
     texts: Sequence[str] | None = None
 
+    def __len__(self) -> int:
+        return len(self.texts or ()) if self.bags is None else len(self.bags)
+
     @cached_property
     def queries(self) -> Ragged:
         """The bags' heaviest features, with the int8 weights that sparse search takes."""
@@ -43,8 +46,8 @@ class Findings(NamedTuple):
 
     Attributes:
         proposed: Label ids for the pool, shape (rows, n), padded with -1. `n` must not depend on the rows.
-        evidence: Maps label ids of shape (rows, width) to numbers of shape (rows, width, columns). What it gives for
-            the padding, -1, does not matter.
+        evidence: Maps label ids of shape (rows, width) to numbers of shape (rows, width, columns). A row's labels
+            are distinct and in the first stage's order. What it gives for the padding, -1, does not matter.
     """
 
     proposed: np.ndarray

@@ -6,10 +6,12 @@ from typing import Self
 
 import numpy as np
 
+from topk_train.data.rows import join_rows
 from topk_train.models.reranking.loops import helper, loop
 from topk_train.ragged import Ragged
 
 UNIT = 127  # A weight of 1, in the 8 bits that weights are kept in.
+LABELS_PER_PASS = 4096  # Bounds the memory of the labels' sums before they are cut to size.
 MAGNITUDES = 256  # How finely a row's entries are told apart, when its heaviest are chosen.
 
 
@@ -67,6 +69,32 @@ def _heaviest(offsets: np.ndarray, ids: np.ndarray, values: np.ndarray, count: i
             size += int(weights[size] != 0)
         kept_offsets[row + 1] = size
     return kept_offsets, kept_ids[:size], weights[:size]
+
+
+def heaviest_sums(labels: Ragged, num_labels: int, rows: Ragged, width: int, count: int, roots: bool = False) -> Ragged:
+    """For each label, what `heaviest` keeps of the sum of its rows, or of that sum's square roots.
+
+    Args:
+        labels: The labels of each of `rows`.
+        num_labels: Their range.
+        rows: Weighted ids under `width`.
+        width: See `rows`.
+        count: The entries to keep for a label.
+        roots: Whether to take roots first.
+    """
+    from scipy.sparse import csr_array
+
+    def to_matrix(rows: Ragged, width: int) -> csr_array:
+        # With 64-bit offsets, scipy would copy the ids to 64 bits too.
+        parts = (values_of(rows).astype(np.float32), rows.ids, rows.offsets.astype(np.int32))
+        return csr_array(parts, shape=(len(rows), width))
+
+    rows_of_label, matrix, parts = to_matrix(labels, num_labels).T.tocsr(), to_matrix(rows, width), []
+    for start in range(0, num_labels, LABELS_PER_PASS):
+        sums = rows_of_label[start : start + LABELS_PER_PASS] @ matrix
+        values = np.sqrt(sums.data) if roots else sums.data
+        parts.append(heaviest(Ragged(sums.indptr.astype(np.int64), sums.indices.astype(np.int32), values), count))
+    return join_rows(parts)
 
 
 @helper

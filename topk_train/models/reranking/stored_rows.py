@@ -15,9 +15,15 @@ MOST_ENTRIES = 2**25  # Of all rows, at 5 bytes each. Past that, rows get shorte
 ENTRIES_PER_PASS = 2**22
 
 
+def spread_places(num_rows: int) -> np.ndarray:
+    """The places of all rows, or of evenly spaced ones if they are too many to keep."""
+    count = min(num_rows, MOST_ENTRIES // LEAST_FEATURES)
+    return np.arange(count) * num_rows // count
+
+
 @dataclass(frozen=True)
 class StoredRows:
-    """Training rows, evenly spaced if they are too many to keep."""
+    """The kept part of some training rows."""
 
     places: np.ndarray  # In the training split.
     bags: Ragged  # With int8 weights.
@@ -29,8 +35,8 @@ class StoredRows:
         bags = dataset.train.features.bags
         if bags is None or bags.values is None:
             return None
-        count = min(len(bags), MOST_ENTRIES // LEAST_FEATURES)
-        places, length = np.arange(count) * len(bags) // count, min(MOST_FEATURES, MOST_ENTRIES // count)
-        passes = np.array_split(places, min(count, int(bags.offsets[-1]) // ENTRIES_PER_PASS + 1))
+        places = spread_places(len(bags))
+        length = min(MOST_FEATURES, MOST_ENTRIES // len(places))
+        passes = np.array_split(places, min(len(places), int(bags.offsets[-1]) // ENTRIES_PER_PASS + 1))
         kept = join_rows([heaviest(bags.take(rows), length) for rows in passes])
         return cls(places, kept, dataset.train.labels.take(places))

@@ -13,7 +13,7 @@ from topk_train.inference.calibration import fit_calibration
 from topk_train.inference.saved_model import SavedModel
 from topk_train.inference.second_stage import SecondStage
 from topk_train.metrics import find_hits
-from topk_train.models.reranking.network_fitting import default_surrogate, fit_ensemble, left_out_by
+from topk_train.models.reranking.network_fitting import fit_ensemble, left_out_by
 from topk_train.models.reranking.pool import Pool, first_stage_candidates
 from topk_train.models.reranking.reranker import Reranker, build_sources, order_pool
 from topk_train.training import builders
@@ -73,7 +73,7 @@ def add_second_stage(
     weights = np.ones(dataset.num_labels) if label_weights is None else label_weights.numpy()
     row_weights = 1 / labels.lengths.clip(1) if config.label_reduction == "mean" else np.ones(len(labels))
     targets = find_hits(pool.ids, labels) * weights[pool.ids] * row_weights[:, None]
-    networks = fit_ensemble(pool, targets, default_surrogate(config.k), config.seed)
+    networks = fit_ensemble(pool, targets, config.k, config.seed)
     if networks is None:
         log.info("No second stage: too few held-out rows have a true label among their candidates.")
         return model, result

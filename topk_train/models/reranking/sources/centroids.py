@@ -6,15 +6,13 @@ from typing import ClassVar, Self
 import numpy as np
 
 from topk_train.data.dataset import Dataset
-from topk_train.data.rows import join_rows
 from topk_train.models.reranking.loops import loop
 from topk_train.models.reranking.source import Findings, RowContent, Source
-from topk_train.models.reranking.sparse_search import UNIT, heaviest, values_of
+from topk_train.models.reranking.sparse_search import UNIT, heaviest_sums
 from topk_train.models.reranking.stored_rows import StoredRows
 from topk_train.ragged import Ragged
 
 FEATURES_PER_LABEL = 64
-LABELS_PER_PASS = 4096  # Bounds the memory of the means before they are cut to size.
 
 
 @dataclass(frozen=True)
@@ -30,21 +28,10 @@ class Centroids(Source):
 
     @classmethod
     def build(cls, dataset: Dataset) -> Self | None:
-        from scipy.sparse import csr_array
-
-        def to_matrix(rows: Ragged, width: int) -> csr_array:
-            parts = (values_of(rows).astype(np.float32), rows.ids, rows.offsets.astype(np.int32))
-            return csr_array(parts, shape=(len(rows), width))
-
         if (stored := StoredRows.of(dataset)) is None:
             return None
-        features = to_matrix(stored.bags, dataset.num_features)
-        rows_of_label, parts = to_matrix(stored.labels, dataset.num_labels).T.tocsr(), []
-        for start in range(0, dataset.num_labels, LABELS_PER_PASS):
-            sums = rows_of_label[start : start + LABELS_PER_PASS] @ features
-            rows = Ragged(sums.indptr.astype(np.int64), sums.indices.astype(np.int32, copy=False), sums.data)
-            parts.append(heaviest(rows, FEATURES_PER_LABEL))
-        return cls(join_rows(parts), np.array([dataset.num_features]))
+        sums = heaviest_sums(stored.labels, dataset.num_labels, stored.bags, dataset.num_features, FEATURES_PER_LABEL)
+        return cls(sums, np.array([dataset.num_features]))
 
     def look_up(self, rows: RowContent) -> Findings:
         bags, means = rows.queries, self.centroids

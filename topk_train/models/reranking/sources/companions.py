@@ -1,0 +1,77 @@
+"""Evidence from how often a label stands beside the first stage's best labels in the training rows."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import numpy as np
+
+from topk_train.data.dataset import Dataset
+from topk_train.data.rows import keep_entries, row_of_each
+from topk_train.models.reranking.loops import loop
+from topk_train.models.reranking.source import Findings, RowContent, Source
+from topk_train.models.reranking.sparse_search import UNIT, heaviest_sums, values_of
+from topk_train.models.reranking.stored_rows import spread_places
+from topk_train.ragged import Ragged
+
+COMPANIONS_PER_LABEL = 32
+LEADERS = 5  # The first stage's best labels whose companions count. The j-th weighs 1 / j.
+IMAGINED_ROWS = 2  # Rows of each label without any companion, so that one shared row is no certainty.
+
+
+@dataclass(frozen=True)
+class Companions(Source):
+    """For each label, the labels that most often share its rows. It proposes none."""
+
+    kind: ClassVar[str] = "companions"
+    columns: ClassVar[tuple[str, ...]] = ("beside_the_best", "beside_the_leaders")
+
+    companions: Ragged  # A weight is the root of the share of the label's rows, in int8.
+
+    @classmethod
+    def build(cls, dataset: Dataset) -> Self | None:
+        return cls._of(dataset) if len(dataset.train.labels.ids) > len(dataset.train) else None
+
+    def for_fold(self, fold: Dataset) -> Self:
+        return self._of(fold)
+
+    @classmethod
+    def _of(cls, dataset: Dataset) -> Self:
+        labels, count = dataset.train.labels.take(spread_places(len(dataset.train))), dataset.num_labels
+        # A label shares the most rows with itself, so its own weight is what the others are a share of.
+        shared = heaviest_sums(labels, count, labels, count, COMPANIONS_PER_LABEL + 1, roots=True)
+        label_of, weights, rows = row_of_each(shared), values_of(shared), np.bincount(labels.ids, minlength=count)
+        largest = np.ones(count, np.int8)
+        np.maximum.at(largest, label_of, weights)
+        roots = weights / largest[label_of] * np.sqrt(rows / (rows + IMAGINED_ROWS))[label_of]
+        companions = Ragged(shared.offsets, shared.ids, np.rint(UNIT * roots).astype(np.int8))
+        return cls(keep_entries(companions, shared.ids != label_of))
+
+    def look_up(self, rows: RowContent) -> Findings:
+        table = self.companions
+
+        def evidence(labels: np.ndarray) -> np.ndarray:
+            return np.sqrt(_shares(labels, table.offsets, table.ids, table.values, scratch=len(table)))
+
+        return Findings(np.empty((len(rows), 0), np.int64), evidence)
+
+
+@loop
+def _shares(
+    labels: np.ndarray, offsets: np.ndarray, companions: np.ndarray, roots: np.ndarray, slot_of: np.ndarray
+) -> np.ndarray:
+    shares = np.zeros((len(labels), labels.shape[1], 2))
+    for row in range(len(labels)):
+        for slot, label in enumerate(labels[row]):
+            slot_of[max(label, 0)] += (slot + 1) * (label >= 0)
+        for rank, leader in enumerate(labels[row, :LEADERS]):
+            for entry in range(offsets[leader], offsets[leader + 1] if leader >= 0 else 0):
+                slot, root = slot_of[companions[entry]] - 1, np.int64(roots[entry]) / UNIT
+                if slot >= 0:
+                    shares[row, slot, 0] += root * root * (rank == 0)
+                    shares[row, slot, 1] += root * root / (rank + 1)
+        for label in labels[row]:
+            slot_of[max(label, 0)] = 0
+    return shares
+
+
+SOURCE = Companions
