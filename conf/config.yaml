@@ -22,6 +22,7 @@ label_reduction: mean # Over a row's true labels: mean aims at recall@k, sum at 
 rare_label_power: 0.0 # Above 0, rare labels weigh more: PSP@k rises and P@k falls. 1 is inverse propensity.
 rerank: auto # A second stage, where held-out rows show that it helps; none or always. It keeps the training rows' features.
 rerank_encoder: null # A pretrained sentence encoder, by name or folder, with which it also compares texts and label names.
+table_bits: auto # Bits an entry in the saved tables: 32 (float32), 8, or 4 for features with 8 for labels; auto: by their size.
 
 trainer:
   devices: 1 # Per node.

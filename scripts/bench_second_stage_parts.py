@@ -18,7 +18,6 @@ from topk_train.data.files import load_files
 from topk_train.inference.saved_model import SavedModel
 from topk_train.losses import CrossEntropy, Surrogate, ranked_lk, surrogate_loss
 from topk_train.metrics import find_hits
-from topk_train.models.inputs import to_inputs
 from topk_train.models.reranking.network_fitting import LEARNING_RATE, ScoreGradient, fit_ensemble, left_out_by
 from topk_train.models.reranking.pool import FirstStageOutput, Pool, first_stage_candidates
 from topk_train.models.reranking.reranker import build_sources, order_pool
@@ -42,7 +41,7 @@ def accuracy(ids: np.ndarray, labels: Ragged) -> tuple[float, float]:
 def pools(model: SavedModel, dataset: Dataset, sources: list[Source]) -> Iterator[Pool]:
     """Those of the validation rows, and of the test rows."""
     for split, barred in ((dataset.val, labels_to_bar(dataset)), (dataset.test, None)):
-        hidden = model.encoder(to_inputs(split.features, model.device)).numpy(force=True)
+        hidden = model.row_encoder.encode(split.features)
         top_ids = model.index.streamed_topk(hidden, first_stage_candidates(K))[1]
         first = FirstStageOutput(hidden, top_ids, model.index.vectors, model.label_counts)
         yield pools_of(split, np.arange(len(split)), first, sources, barred)

@@ -190,6 +190,7 @@ class TrainConfig(Section):
     rare_label_power: NotNegative = 0.0
     rerank: Literal["auto", "none", "always"] = AUTO
     rerank_encoder: Location | None = None
+    table_bits: Literal["auto", 4, 8, 32] = AUTO
     trainer: TrainerConfig = TrainerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     data: DataConfig = DataConfig(batch_size=AUTO)  # type: ignore[call-arg]

@@ -44,6 +44,7 @@ from topk_train.training.resume import (
     saved_identity,
     with_text_options_of,
 )
+from topk_train.training.served_tables import ServedTables
 from topk_train.training.sources import load_dataset
 
 log = logging.getLogger(__name__)
@@ -135,7 +136,8 @@ def fit(
 
         # Lightning trains and tests.
         displays = [SupportCallback(trainer.log_every_n_steps), ProgressCallback(trainer.enable_progress_bar)]
-        finish_labels = builders.label_finisher(config, built_encoder, data)
+        tables = ServedTables(module, config.table_bits if build_model else 32)
+        finish_labels = tables.after(builders.label_finisher(config, built_encoder, data))
         result = train_and_test(
             module,
             data,
@@ -149,9 +151,7 @@ def fit(
         )
         deep_samples = result.samples
         result = replace(result, samples={stage: sample.best(shown_depth) for stage, sample in deep_samples.items()})
-        label_vectors = best.gather_label_vectors(module) if build_model else None
-        if finish_labels is not None and label_vectors is not None and module.is_sharded:
-            finish_labels(label_vectors, range(data.num_labels))  # They may have come from the checkpoint's files.
+        label_vectors = tables.gather_labels(folder) if build_model else None
 
     # Rank 0 alone makes the model and writes the files. The others have left, so that none waits into a timeout.
     predictor = None
@@ -159,7 +159,7 @@ def fit(
         with training_process(threads, ranks.rank, device):
             retrieval = next((c for c in callbacks if isinstance(c, RetrievalCallback)), RetrievalCallback("exact"))
             loss = {"name": config.loss.name, **config.loss.options}
-            model, result = export_model(module, label_vectors, data, result, retrieval, loss)
+            model, result = export_model(module, label_vectors, data, result, retrieval, loss, tables.row_encoder())
             if may_rerank:
                 model, result = add_second_stage(config, model, data, result, deep_samples, callbacks, sentence_encoder)
                 config = config.with_options({"rerank": "always"} if model.second_stage else NO_SECOND_STAGE)

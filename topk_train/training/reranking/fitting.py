@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -90,7 +89,7 @@ def add_second_stage(
 
     shown = ~pool.is_blind, slice(max(builders.SHOWN_LABELS, config.k))
     stage = SecondStage(Reranker(tuple(sources), networks, candidates), fit_calibration(scores[shown], hits[shown]))
-    model = replace(model, second_stage=stage)
+    model = model.changed(second_stage=stage)
     ranking = next((part for part in callbacks if isinstance(part, RankingCallback)), RankingCallback())
     result = measure_second_stage(model, dataset, result, samples, validation, ranking)
     result.metrics["train/second_stage_seconds"] = time.perf_counter() - started

@@ -3,12 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from topk_train.data.dataset import Dataset, Split
 from topk_train.inference.saved_model import SavedModel
 from topk_train.metrics import RankingMetrics, drop_pairs, find_hits, propensity_weights
-from topk_train.models.inputs import to_inputs
 from topk_train.models.reranking.network import ALL_MEMBERS
 from topk_train.models.reranking.network_fitting import left_out_by
 from topk_train.models.reranking.pool import ROWS_PER_PASS, FirstStageOutput
@@ -31,13 +29,11 @@ class _SplitRanker:
     sample: Sample
     fitted: HeldOut | None  # Those of its rows that the networks were fitted to, ahead of any others.
 
-    @torch.no_grad()
     def first_stage(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows' vectors and exact best labels, which the sample already has unless the split is very large."""
         if len(self.sample.rows) == len(self.split):
             return self.sample.hidden[rows], self.sample.ids[rows]
-        inputs = to_inputs(self.split.features.take(rows), self.model.device)
-        hidden = self.model.encoder(inputs).float().cpu().numpy()
+        hidden = self.model.row_encoder.encode(self.split.features.take(rows))
         return hidden, self.model.index.streamed_topk(hidden, self.sample.ids.shape[1])[1]
 
     def rank(self, rows: np.ndarray, depth: int, *, exact: bool = True) -> tuple[np.ndarray, np.ndarray]:
