@@ -1,6 +1,8 @@
 import pytest
 
 from topk_train.training import defaults
+from topk_train.training.config import TrainConfig
+from topk_train.training.resolve import resolve
 
 BAG = {"kind": "bag", "dim": 256, "rectify": False}
 
@@ -40,3 +42,20 @@ def test_a_short_run_searches_less_and_steps_further():
     full, short = (settings(statistics(100_000), epochs=epochs) for epochs in (None, 1.5))
     assert short["head.max_probes"] < full["head.max_probes"]
     assert short["optim.tables.lr"] > full["optim.tables.lr"]
+
+
+@pytest.mark.parametrize(
+    "rows, labels, device, devices, head, batch",
+    [
+        (10**7, 50_000, "cpu", 1, "shortlist", 1024),
+        (10**7, 50_000, "cuda", 1, "fused", 4096),
+        (10**7, 500_000, "cuda", 1, "shortlist", 4096),
+        (10**7, 500_000, "cuda", 8, "fused", 32_768),
+        (10_000, 500, "cuda", 8, "dense", 64),
+        (10_000, 500, "cpu", 1, "dense", 64),
+    ],
+)
+def test_the_head_and_the_batch_follow_the_device_and_the_ranks(rows, labels, device, devices, head, batch):
+    data = statistics(labels, rows)
+    chosen = resolve(TrainConfig.from_options({"device": device, "trainer.devices": devices}), data)
+    assert (chosen.head.name, chosen.data.batch_size) == (head, batch)

@@ -8,6 +8,8 @@ from topk_train.data.dataset import Dataset
 
 FUSED_FROM_LABELS = 4096
 SHORTLIST_FROM_LABELS = 10_000
+GPU_SHORTLIST_FROM_LABELS = 100_000  # On one GPU. With fewer, the exact product costs less than routing's many calls.
+GPU_BATCH_FACTOR = 4  # A GPU does a CPU's largest batch of shallow rows in less time than the host takes to queue it.
 SHALLOW_MODELS = ("bag", "mlp", "hf_frozen", "torchvision_frozen")
 BAG_EPOCHS = 6
 LEAST_DIM_FOR_BIAS = 8  # A bias takes two entries, which a shorter vector cannot spare.
@@ -102,20 +104,26 @@ def loss_settings(data: Statistics) -> dict[str, Any]:
     return {"loss.offset": math.log((data.labels_per_row + 0.01) / max(1, data.labels - data.labels_per_row))}
 
 
-def batch_size(data: Statistics, model: str) -> int:
-    """The rows of one batch, over all ranks."""
+def batch_size(data: Statistics, model: str, *, on_gpu: bool = False, ranks: int = 1) -> int:
+    """The rows of one batch, over all ranks.
+
+    The data sets how many steps an epoch needs. The machines only raise the upper limit, so that a large set keeps
+    them busy and a small one trains alike on all of them.
+    """
+    if not _is_shallow(data, model):
+        per_rank = 32 if model == "hf_finetuned" else 128
+        return _power_of_two(data.rows / 150, per_rank, per_rank * ranks)
+    room = ranks * (GPU_BATCH_FACTOR if on_gpu else 1)
     if model == "bag" and data.has_many_labels:  # The rows of a batch share few labels, so a larger one loses nothing.
-        return _power_of_two(data.rows / 75, 16, 1024)
-    if _is_shallow(data, model):
-        return _power_of_two(data.rows / 150, 16, 512)
-    return 32 if model == "hf_finetuned" else 128
+        return _power_of_two(data.rows / 75, 16, 1024 * room)
+    return _power_of_two(data.rows / 150, 16, 512 * room)
 
 
-def head_name(data: Statistics, is_sparse: bool, batch: int) -> str:
+def head_name(data: Statistics, is_sparse: bool, batch: int, *, on_gpu: bool = False, ranks: int = 1) -> str:
     """The choice for `head=auto`. Only a loss with a sparse gradient can do without most scores."""
-    if not is_sparse:
-        return "dense" if batch * data.labels <= DENSE_SCORES else "fused"
-    if data.has_many_labels:
+    if not is_sparse:  # Ranks split the rows or the labels, and so the scores in either case.
+        return "dense" if batch * data.labels <= DENSE_SCORES * ranks else "fused"
+    if data.labels >= (GPU_SHORTLIST_FROM_LABELS * ranks if on_gpu else SHORTLIST_FROM_LABELS):
         return "shortlist"
     return "fused" if data.labels >= FUSED_FROM_LABELS else "dense"
 

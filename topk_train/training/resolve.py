@@ -83,11 +83,16 @@ def _for_chosen_optimizers(settings: dict[str, Any], config: TrainConfig) -> dic
     return converted
 
 
+def _machines(config: TrainConfig) -> dict[str, Any]:
+    """What the rules know of the hardware. `fit` has settled the device by now; `auto` counts as a CPU."""
+    return {"on_gpu": config.device.startswith("cuda"), "ranks": config.num_ranks}
+
+
 def _resolve_head(config: TrainConfig, data: Statistics, loss: Surrogate) -> TrainConfig:
     if config.head.init == "text" and not data.has_label_texts:
         raise UserError("head.init=text needs label texts; give data.label_texts, or choose head.init=mean or random")
     strategy = "single" if config.num_ranks == 1 else "sharded" if data.has_many_labels else "ddp"
-    name = defaults.head_name(data, loss.is_sparse, config.data.batch_size)
+    name = defaults.head_name(data, loss.is_sparse, config.data.batch_size, **_machines(config))
     if config.head.name == AUTO:
         # `head=auto` lists the options of the shortlist, which `to_tree` leaves out for another head.
         head = HeadConfig.from_tree(config.head.model_copy(update={"name": name}).to_tree())
@@ -128,7 +133,7 @@ def resolve(config: TrainConfig, statistics: Statistics, earlier: Mapping[str, A
     loss = check_loss(config)
     loss.check_labels(statistics.labels)
     config = _resolve_model(config, statistics, earlier or {})
-    batch = defaults.batch_size(statistics, config.model.kind)
+    batch = defaults.batch_size(statistics, config.model.kind, **_machines(config))
     config = _filled(config, {"data.batch_size": batch, "data.idf": statistics.uses_idf, "data.k": config.k})
     config = _resolve_rerank(_resolve_head(config, statistics, loss), statistics, earlier)
     parts = (config.model.to_tree(), config.loss.to_tree())
