@@ -1,21 +1,32 @@
-import numba
+import pytest
 import torch
 
+from topk_train.errors import UserError
 from topk_train.kernels import runtime
 
 
-def test_thread_counts_are_restored_and_later_kernels_follow_torch_again():
-    most = numba.config.NUMBA_NUM_THREADS
-    with runtime.restored_threads():
-        numba.set_num_threads(most)
-        torch.set_num_threads(3)
-        with runtime.restored_threads():
-            assert torch.get_num_threads() == 3
-            torch.set_num_threads(1)
-            runtime._follow_torch_threads()
-            assert numba.get_num_threads() == 1
-        assert (torch.get_num_threads(), numba.get_num_threads()) == (3, most)
+@pytest.mark.parametrize(
+    ("choice", "dtype", "expected"),
+    [
+        ("auto", torch.float32, "numba"),
+        ("auto", torch.float16, "torch"),
+        ("numba", torch.bfloat16, "numba"),
+        ("torch", torch.float32, "torch"),
+        ("triton", torch.bfloat16, "triton"),
+        ("triton", torch.float64, "torch"),
+    ],
+)
+def test_torch_handles_what_the_chosen_kernels_cannot(choice, dtype, expected):
+    tensor = torch.ones(1, dtype=dtype)
+    with runtime.using_kernels(choice):
+        assert runtime.backend(tensor) == expected
+        with runtime.torch_twins():
+            assert runtime.backend(tensor) == "torch"
+    assert runtime.backend(torch.ones(1)) == "numba"
 
-        torch.set_num_threads(1)
-        runtime._follow_torch_threads()
-        assert numba.get_num_threads() == 1
+
+@pytest.mark.parametrize(("choice", "device"), [("numba", "cuda"), ("triton", "cpu")])
+def test_kernels_for_another_device_are_refused(choice, device, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(UserError, match=f"trainer.kernels={choice} .*auto"):
+        runtime.check_kernels(choice, torch.device(device))

@@ -91,8 +91,8 @@ class _CompiledFinder:
 
     def finish(self) -> Candidates:
         self.add(0, self.scores.new_empty(len(self.scores), 0))  # An empty tile asks for the final pruning.
-        width = int(self.counts.numpy()[:, 0].max(initial=1))
-        return Candidates(self.scores[:, :width], self.ids[:, :width], self.limits[:, 1])
+        scores, ids = runtime.run("cpu_scan", "padded", self.scores, self.ids, self.counts[:, 0])
+        return Candidates(torch.from_numpy(scores), torch.from_numpy(ids), self.limits[:, 1])
 
 
 class _TorchFinder:

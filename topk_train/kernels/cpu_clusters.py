@@ -1,87 +1,71 @@
-"""The numba kernel behind `clusters.score_clusters`."""
+"""The numba kernel behind `clusters.score_clusters`. A "visit" is one probe of one row."""
 
 import numpy as np
-from numba import njit, prange
 
-from topk_train.kernels.simd import CACHE_LINE_FLOATS, DOT_LANES, four_dots, prefetch
+from topk_train.kernels.cpu_groups import ENTRY_MASK, ID_SHIFT, group_entries, group_start
+from topk_train.kernels.jit import claim, join, team_kernel
+from topk_train.kernels.simd import four_dots, prefetch_row
 
-PARALLEL_CHUNKS = 16
-
-
-@njit(cache=True)
-def _visits_by_cluster(routes: np.ndarray, clusters: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Group the (row, probe) pairs of `routes`, here called visits, by their cluster with a counting sort.
-
-    Returns:
-        Where each cluster's visits start; and for each visit its row of the output, and its row of the batch.
-    """
-    starts = np.zeros(clusters + 2, np.int64)
-    for row in range(len(routes)):
-        for probe in range(routes.shape[1]):
-            starts[routes[row, probe] + 2] += 1
-    for cluster in range(clusters):
-        starts[cluster + 2] += starts[cluster + 1]
-    out_rows, rows = np.empty(routes.size, np.int64), np.empty(routes.size, np.int64)
-    for row in range(len(routes)):
-        for probe in range(routes.shape[1]):
-            at = starts[routes[row, probe] + 1]
-            out_rows[at], rows[at] = row * routes.shape[1] + probe, row
-            starts[routes[row, probe] + 1] += 1
-    return starts, out_rows, rows
+VISITS_PER_CLAIM = 96
 
 
-@njit(cache=True, parallel=True)
+@team_kernel()
+def _score_clusters(
+    team: np.ndarray,
+    hidden: np.ndarray,
+    weight: np.ndarray,
+    members: np.ndarray,
+    visits: np.ndarray,
+    row_of: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    if join(team) < 0:
+        return
+    size = members.shape[1]
+    part = claim(team)
+    while part * VISITS_PER_CLAIM < len(visits):
+        end, last = group_start(visits, part * VISITS_PER_CLAIM), group_start(visits, (part + 1) * VISITS_PER_CLAIM)
+        while end < last:
+            begin, end = end, group_start(visits, end + 1)
+            labels, count = members[visits[begin] >> ID_SHIFT], size
+            while count and labels[count - 1] < 0:
+                count -= 1
+            for i in range(0, count, 4):
+                four_labels = (labels[i], labels[i + 1], labels[i + 2], labels[i + 3])
+                # Each call of four_dots also prefetches one of the next four label vectors.
+                at, upcoming = begin, i + 4
+                while at < end:
+                    ahead = labels[upcoming if upcoming < i + 8 and upcoming < count else i]
+                    a = visits[at] & ENTRY_MASK
+                    if end - at >= 3 and end - at != 4:  # The last four rows go as two pairs.
+                        b, c = visits[at + 1] & ENTRY_MASK, visits[at + 2] & ENTRY_MASK
+                        four_dots(
+                            weight, four_labels, hidden, (row_of[a], row_of[b], row_of[c]), out, (a, b, c), i, ahead
+                        )
+                        at += 3
+                    elif end - at >= 2:
+                        b = visits[at + 1] & ENTRY_MASK
+                        four_dots(weight, four_labels, hidden, (row_of[a], row_of[b]), out, (a, b), i, ahead)
+                        at += 2
+                    else:
+                        four_dots(weight, four_labels, hidden, (row_of[a],), out, (a,), i, ahead)
+                        at += 1
+                    upcoming += 1
+                while upcoming < i + 8 and upcoming < count:
+                    prefetch_row(weight, labels[upcoming])
+                    upcoming += 1
+            for at in range(begin, end):
+                for i in range(count, size):
+                    out[visits[at] & ENTRY_MASK, i] = -np.inf
+        part = claim(team)
+
+
 def score_clusters(
     hidden: np.ndarray, weight: np.ndarray, members: np.ndarray, routes: np.ndarray, out: np.ndarray
 ) -> None:
     """Set out[row · probes + probe, i] = hidden[row] · weight[members[routes[row, probe], i]].
 
-    It works through one cluster at a time, so that each label vector is read from memory once. Four labels are scored
-    against up to three rows at once.
+    It works through one cluster at a time, so that each label vector is read from memory once.
     """
-    clusters, size = members.shape
-    dim = weight.shape[1]
-    steps = dim // DOT_LANES
-    starts, out_rows, rows = _visits_by_cluster(routes, clusters)
-    for chunk in prange(PARALLEL_CHUNKS):
-        for cluster in range(np.int64(chunk), clusters, PARALLEL_CHUNKS):
-            begin, end = starts[cluster], starts[cluster + 1]
-            count = size if begin < end else 0
-            while count and members[cluster, count - 1] < 0:
-                count -= 1
-            for i in range(0, count, 4):
-                label_starts = (
-                    members[cluster, i] * dim,
-                    max(members[cluster, i + 1], 0) * dim,
-                    max(members[cluster, i + 2], 0) * dim,
-                    max(members[cluster, i + 3], 0) * dim,
-                )
-                # Each call of four_dots also prefetches one of the next four label vectors.
-                visit, next_label, prefetch_end = begin, i + 4, min(i + 8, count)
-                while visit < end:
-                    prefetch_start = members[cluster, min(next_label, prefetch_end - 1)] * dim
-                    row_start, out_start = rows[visit] * dim, out_rows[visit] * size + i
-                    if end - visit >= 3 and end - visit != 4:  # The last four rows go as two pairs.
-                        three_rows = (row_start, rows[visit + 1] * dim, rows[visit + 2] * dim)
-                        three_outs = (out_start, out_rows[visit + 1] * size + i, out_rows[visit + 2] * size + i)
-                        four_dots(weight, label_starts, hidden, three_rows, out, three_outs, steps, prefetch_start)
-                        visit += 3
-                    elif end - visit >= 2:
-                        two_rows = (row_start, rows[visit + 1] * dim)
-                        two_outs = (out_start, out_rows[visit + 1] * size + i)
-                        four_dots(weight, label_starts, hidden, two_rows, out, two_outs, steps, prefetch_start)
-                        visit += 2
-                    else:
-                        four_dots(weight, label_starts, hidden, (row_start,), out, (out_start,), steps, prefetch_start)
-                        visit += 1
-                    next_label += 1
-                for member in range(next_label, prefetch_end):
-                    for j in range(0, dim, CACHE_LINE_FLOATS):
-                        prefetch(weight, members[cluster, member] * dim + j)
-            # Add the dimensions that do not fill a SIMD vector, and mask the cluster's padding.
-            for visit in range(begin, end):
-                for j in range(steps * DOT_LANES, dim):
-                    for i in range(count):
-                        out[out_rows[visit], i] += hidden[rows[visit], j] * weight[members[cluster, i], j]
-                for i in range(count, size):
-                    out[out_rows[visit], i] = -np.inf
+    visits = group_entries(routes.reshape(-1), len(members))
+    _score_clusters(hidden, weight, members, visits, np.arange(len(routes)).repeat(routes.shape[1]), out)

@@ -1,28 +1,66 @@
-"""Chooses between a numba kernel and its plain torch version, and manages the kernels' threads."""
+"""Chooses among the forms of a kernel: plain torch, numba for the CPU, and Triton for GPUs."""
 
-import sys
-import threading
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from topk_train.errors import UserError
+
+Backend = Literal["torch", "numba", "triton"]
+Choice = Literal["auto", "torch", "numba", "triton"]
+NUMBA_DTYPES = (torch.float32, torch.float64, torch.bfloat16)
+TRITON_DTYPES = (torch.float32, torch.bfloat16)
+
+_choice: Choice = "auto"
 _use_torch_only = False
-_lock = threading.Lock()  # numba's fallback thread pool aborts when two threads enter it.
-_local = threading.local()  # numba keeps a thread count for each Python thread; this remembers what we last set.
 
 
-def is_compiled(tensor: Tensor) -> bool:
-    """Return whether a numba kernel handles this tensor, which is so for float32 and float64 on the CPU."""
-    return tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64) and not _use_torch_only
+def check_kernels(choice: Choice, device: torch.device) -> None:
+    """Raise `UserError` if kernels of this kind cannot run on `device`."""
+    if choice == "numba" and device.type != "cpu":
+        raise UserError(f"trainer.kernels=numba is for the CPU, and the device is {device.type}; set it to auto")
+    if choice == "triton" and find_spec("triton") is None:
+        raise UserError("trainer.kernels=triton needs the package triton; install it, or set trainer.kernels=auto")
+    if choice == "triton" and device.type != "cuda" and not is_interpreting_triton():
+        raise UserError(f"trainer.kernels=triton needs a GPU, and the device is {device.type}; set it to auto")
+
+
+def is_interpreting_triton() -> bool:
+    """Return whether Triton runs its kernels in Python, which is slow but needs no GPU."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def choose_kernels(choice: Choice) -> None:
+    """Use this kind of kernel from now on, for the tensors that it can handle."""
+    global _choice
+    _choice = choice
+
+
+@contextmanager
+def using_kernels(choice: Choice) -> Iterator[None]:
+    """Use this kind of kernel inside the block.
+
+    >>> with using_kernels("torch"):
+    ...     backend(torch.ones(1))
+    'torch'
+    """
+    before = _choice
+    choose_kernels(choice)
+    try:
+        yield
+    finally:
+        choose_kernels(before)
 
 
 @contextmanager
 def torch_twins() -> Iterator[None]:
-    """Use the plain torch version of every kernel inside the block, so that the CPU runs the code that GPUs run."""
+    """Use every kernel's plain torch version inside the block, with the fixed shapes that a GPU needs."""
     global _use_torch_only
     before, _use_torch_only = _use_torch_only, True
     try:
@@ -31,42 +69,30 @@ def torch_twins() -> Iterator[None]:
         _use_torch_only = before
 
 
-@contextmanager
-def restored_threads() -> Iterator[None]:
-    """Put the thread counts of torch and numba back, at the end of the block, to what they were at its start.
-
-    numba's count is restored only if numba was already imported at the start.
-
-    >>> before = torch.get_num_threads()
-    >>> with restored_threads():
-    ...     torch.set_num_threads(before + 1)
-    >>> torch.get_num_threads() == before
-    True
-    """
-    torch_threads = torch.get_num_threads()
-    numba = sys.modules.get("numba")
-    if numba is not None:
-        numba_threads = numba.get_num_threads()
-        torch.set_num_threads(torch_threads)  # Asking numba starts its pool, which resets torch's count.
-    _local.threads = None  # The caller may have set numba's count since our last kernel call.
-    try:
-        yield
-    finally:
-        if numba is not None:
-            numba.set_num_threads(numba_threads)
-        torch.set_num_threads(torch_threads)
-        _local.threads = None  # The next kernel call has to set numba's count again.
+def backend(tensor: Tensor) -> Backend:
+    """Return the kind of kernel that handles this tensor. Torch handles every dtype and device that the others lack."""
+    if _use_torch_only:
+        return "torch"
+    if _choice in ("auto", "numba") and tensor.is_cpu and tensor.dtype in NUMBA_DTYPES:
+        return "numba"
+    if (_choice == "triton" or (_choice == "auto" and tensor.is_cuda)) and tensor.dtype in TRITON_DTYPES:
+        return "triton"
+    return "torch"
 
 
-def _follow_torch_threads() -> None:
-    """Give numba as many threads as torch has."""
-    threads = torch.get_num_threads()
-    if getattr(_local, "threads", None) != threads:
-        import numba
+def is_compiled(tensor: Tensor) -> bool:
+    """Return whether numba kernels handle this tensor of scores, which is so for float32 and float64 on the CPU."""
+    return backend(tensor) == "numba" and tensor.dtype != torch.bfloat16
 
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-        torch.set_num_threads(threads)  # Starting numba's pool resets torch's count.
-        _local.threads = threads
+
+def may_wait(tensor: Tensor) -> bool:
+    """Return whether reading this tensor's values is free, so that code may trim its shapes to them."""
+    return tensor.is_cpu and not _use_torch_only
+
+
+def _as_array(tensor: Tensor) -> Any:
+    # NumPy has no bfloat16, so the kernels get its bits.
+    return (tensor.detach().view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor.detach()).numpy()
 
 
 def run(module: str, kernel: str, *arguments: Any) -> Any:
@@ -75,6 +101,4 @@ def run(module: str, kernel: str, *arguments: Any) -> Any:
     Each tensor argument reaches the kernel as a NumPy array on the same memory, so the kernel can write to it.
     """
     function = getattr(import_module(f"topk_train.kernels.{module}"), kernel)
-    with _lock:
-        _follow_torch_threads()
-        return function(*(item.detach().numpy() if isinstance(item, Tensor) else item for item in arguments))
+    return function(*(_as_array(item) if isinstance(item, Tensor) else item for item in arguments))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from topk_train.kernels.precision import compute_dtype
 from topk_train.kernels.rows import RowGradient, sum_rows
 from topk_train.models.inputs import Inputs
 from topk_train.models.table import Table
@@ -37,7 +38,7 @@ def embed_bags(table: Table, inputs: Inputs) -> Tensor:
         The sums, (rows, dim).
     """
     assert inputs.offsets is not None and inputs.ids is not None and inputs.values is not None
-    values = inputs.values.to(table.weight.dtype)
+    values = inputs.values.to(compute_dtype(table.weight))
     if not (table.training and torch.is_grad_enabled()):
         return sum_rows(table.weight, inputs.ids, values, inputs.offsets)
     # Autograd only calls a backward pass for an input that wants a gradient.

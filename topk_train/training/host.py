@@ -7,14 +7,16 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from topk_train.kernels.runtime import restored_threads
+from topk_train.kernels.precision import using_tf32
+from topk_train.kernels.runtime import Choice, check_kernels, using_kernels
+from topk_train.kernels.threads import adaptive_waits
 
 
 @contextmanager
@@ -31,15 +33,24 @@ def log_level(level: int, *names: str) -> Iterator[None]:
 
 
 @contextmanager
-def training_process(threads: int, rank: int, device: torch.device) -> Iterator[None]:
-    """Use so many threads, and let only rank 0 log. On exit, threads, random states and log levels are restored."""
+def training_process(
+    threads: int, rank: int, device: torch.device, kernels: Choice = "auto", tf32: bool = False
+) -> Iterator[None]:
+    """Use so many threads and these kernels, and let only rank 0 log. On exit, all that and the random states are back.
+
+    `tf32` lets a GPU use TF32 for float32 products.
+    """
+    check_kernels(kernels, device)
+    threads_before = torch.get_num_threads()
     # Numbers too near zero for the normal form make a CPU many times slower. torch has no way to ask for this mode.
     was_flushing = sys.float_info.min / 2 == 0
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with (
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
         torch.inference_mode(False),  # This also turns gradients on.
-        restored_threads(),
+        using_kernels(kernels),
+        using_tf32(tf32) if device.type == "cuda" else nullcontext(),
+        adaptive_waits(threads),
         log_level(logging.ERROR if rank > 0 else logging.NOTSET, "topk_train"),
     ):
         try:
@@ -47,6 +58,7 @@ def training_process(threads: int, rank: int, device: torch.device) -> Iterator[
             torch.set_num_threads(threads)
             yield
         finally:
+            torch.set_num_threads(threads_before)
             torch.set_flush_denormal(was_flushing)
             random.setstate(python_state)
             np.random.set_state(numpy_state)

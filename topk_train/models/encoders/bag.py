@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +14,18 @@ from topk_train.models.inputs import Inputs
 from topk_train.models.table import Table, empty_rows
 
 BIAS_ENTRY = 0.5  # Half the length of a sum at the start. Saved models depend on it.
+MANY_DRAWS = 2**14
 
 
 def _dropout(values: Tensor, rate: float) -> Tensor:
-    return values * torch.rand_like(values).ge_(rate).div_(1 - rate) if rate else values
+    if not rate:
+        return values
+    if values.numel() < MANY_DRAWS or not values.is_cpu:
+        return values * torch.rand_like(values).ge_(rate).div_(1 - rate)
+    # torch draws on one thread, which the others would wait for. NumPy makes 16 bits an entry many times faster.
+    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-values.numel() // 4))
+    draws = torch.from_numpy(words.view(np.int16)[: values.numel()]).view(values.shape)
+    return values * draws.to(values.dtype).ge_((rate - 0.5) * 2**16).div_(1 - rate)
 
 
 class BagEncoder(Encoder):
