@@ -20,6 +20,7 @@ resume: null # auto, or a checkpoint or run folder
 init_from: null # A saved model to continue, on data that may have new labels.
 label_reduction: mean # Over a row's true labels: mean aims at recall@k, sum at precision@k.
 rare_label_power: 0.0 # Above 0, rare labels weigh more: PSP@k rises and P@k falls. 1 is inverse propensity.
+effort: normal # quick or thorough: how much time the automatic settings may spend.
 rerank: auto # A second stage, where held-out rows show that it helps; none or always. It keeps the training rows' features.
 rerank_encoder: null # A pretrained sentence encoder, by name or folder, with which it also compares texts and label names.
 table_bits: auto # Bits an entry in the saved tables: 32 (float32), 8, or 4 for features with 8 for labels; auto: by their size.

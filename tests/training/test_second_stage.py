@@ -163,7 +163,7 @@ def test_the_estimator_scores_every_class_as_it_ranks_them():
 
 def test_folds_part_the_training_rows():
     dataset = from_arrays([f"row{number}" for number in range(200)], ["a", "b"] * 100)
-    folds = list(folds_of(dataset, 0))
+    folds = list(folds_of(dataset, 0, 1000))
     assert sorted(text for fold in folds for text in fold.val.texts) == sorted(dataset.train.texts)
     assert all(sorted([*fold.train.texts, *fold.val.texts]) == sorted(dataset.train.texts) for fold in folds)
 
@@ -192,6 +192,20 @@ def test_labels_that_only_validation_rows_put_on_the_list_are_barred():
     arrays, val = (["x y", "y z"], ["a", "b"]), (["z"], ["c"])
     assert labels_to_bar(from_arrays(*arrays, validation=val, label_texts=listed)).tolist() == [False, False, True]
     assert labels_to_bar(from_arrays(*arrays, validation=val, label_texts=listed | {"d": "d", "e": "e"})) is None
+
+
+def test_effort_orders_the_work_and_a_light_bag_needs_a_second_stage():
+    data = Statistics("text", 50_000, 20_000, 80_000, 2.0, 40.0, knows_p=False)
+
+    def work(data=data, **options):
+        chosen = resolve(TrainConfig.from_options(options), data)
+        return chosen.trainer.max_epochs * (chosen.model.dim if chosen.model.kind == "bag" else 1)
+
+    assert work(effort="quick") < work() < work(rerank="none") < work(effort="thorough")
+    assert work(effort="quick", rerank="none") < work(rerank="none")
+    assert work(replace(data, rows=1000)) == work(replace(data, rows=1000), rerank="none")
+    assert work(replace(data, kind="image"), effort="quick") < work(replace(data, kind="image"))
+    assert work(effort="quick", **{"model.dim": 10, "trainer.max_epochs": 7}) == 70
 
 
 def test_where_it_is_off_from_the_start():

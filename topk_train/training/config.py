@@ -188,6 +188,7 @@ class TrainConfig(Section):
     init_from: Location | None = None
     label_reduction: Literal["mean", "sum"] = "mean"
     rare_label_power: NotNegative = 0.0
+    effort: Literal["quick", "normal", "thorough"] = "normal"
     rerank: Literal["auto", "none", "always"] = AUTO
     rerank_encoder: Location | None = None
     table_bits: Literal["auto", 4, 8, 32] = AUTO

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from topk_train.data.dataset import Dataset
+from topk_train.training.effort import Effort
 
 FUSED_FROM_LABELS = 4096
 SHORTLIST_FROM_LABELS = 10_000
@@ -67,6 +68,11 @@ class Statistics:
         """Whether there are so many labels that scoring all is slow, and that most of them have few rows."""
         return self.labels >= SHORTLIST_FROM_LABELS
 
+    @property
+    def can_learn_interactions(self) -> bool:
+        """Whether each feature has so much evidence that a linear model is the limit, and overfitting is not."""
+        return self.rows * self.labels_per_row >= 100 * self.features and self.features_per_row > 1
+
 
 def _power_of_two(value: float, least: int, most: int) -> int:
     return min(most, max(least, 2 ** round(math.log2(max(value, 1)))))
@@ -128,21 +134,34 @@ def head_name(data: Statistics, is_sparse: bool, batch: int, *, on_gpu: bool = F
     return "fused" if data.labels >= FUSED_FROM_LABELS else "dense"
 
 
+def _bag_dim(data: Statistics) -> int:
+    return _power_of_two(TABLE_ENTRIES / (data.labels + data.features), 64, 256 if data.can_learn_interactions else 512)
+
+
+def light_bag_settings(data: Statistics, effort: Effort) -> dict[str, Any]:
+    """The settings of a bag that a second stage will follow; none where the full one is wanted."""
+    # No source of evidence stands in for interactions, so such a bag keeps its length, unless time comes first.
+    if data.rows < effort.light_from_rows or (data.can_learn_interactions and effort.epoch_factor >= 1):
+        return {}
+    return {
+        "model.dim": min(effort.light_dim, _bag_dim(data)),
+        "trainer.max_epochs": effort.light_epochs,
+        "trainer.check_val_every_n_epoch": effort.light_epochs,  # So short a run ends at its best.
+    }
+
+
 def model_settings(data: Statistics, model: dict[str, Any], epochs: float | None) -> dict[str, Any]:
     """The options of a bag, by config key. `model` is its config, which may still hold an `auto`."""
     if model["kind"] != "bag":
         return {}
-    # With this much evidence for each feature, a linear model is the limit, and overfitting is not.
-    can_learn_interactions = data.rows * data.labels_per_row >= 100 * data.features and data.features_per_row > 1
-    affordable_dim = TABLE_ENTRIES / (data.labels + data.features)
     if (dim := model.get("dim", "auto")) == "auto":
-        dim = _power_of_two(affordable_dim, 64, 256 if can_learn_interactions else 512)
+        dim = _bag_dim(data)
     dropout = round(min(0.5, 0.3 + dim / 2560) * _run_length(epochs), 3) if data.has_many_labels else 0.3
     return {
         "model.dim": dim,
         "model.dropout": dropout,
         "model.feature_dropout": 0.0 if data.has_many_labels else 0.1,
-        "model.rectify": can_learn_interactions,
+        "model.rectify": data.can_learn_interactions,
         "model.bias": dim >= LEAST_DIM_FOR_BIAS,
     }
 
@@ -169,7 +188,8 @@ def shortlist_settings(
     }
 
 
-def _epochs(data: Statistics, model: dict[str, Any], batch: int) -> int:
+def usual_epochs(data: Statistics, model: dict[str, Any], batch: int) -> int:
+    """The length of a run at `effort=normal`, unless it is a light bag."""
     enough_steps = min(30, math.ceil(LEAST_STEPS * batch / data.rows))
     if not _is_shallow(data, model["kind"]):
         return max(10, enough_steps) if model["kind"] == "external" else 10 if data.kind == "image" else 1
@@ -210,7 +230,7 @@ def training_settings(
 ) -> dict[str, Any]:
     """All other settings by config key, given the resolved `model` and `loss`, and the user's `epochs` if any."""
     is_shallow, is_large_bag = _is_shallow(data, model["kind"]), model["kind"] == "bag" and data.has_many_labels
-    chosen_epochs = _epochs(data, model, batch)
+    chosen_epochs = usual_epochs(data, model, batch)
     # Exact validation scores every label, which at large sizes costs a good part of an epoch.
     validations = 2 if data.has_many_labels else 10
     effort = _run_length(epochs) ** 2 if is_large_bag else 1.0

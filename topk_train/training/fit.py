@@ -104,8 +104,8 @@ def fit(
         # The data settles every `auto`.
         start = continuation.load_start(config, encoder)
         as_read = _as_dataset(dataset, config, start)
-        machine = {"device": device.type, "trainer.threads": threads}
-        config = _settle(config.with_options(machine), as_read, start, checkpoint, has_own_encoder=encoder is not None)
+        given = {"device": device.type, "trainer.threads": threads} | ({} if build_model else NO_SECOND_STAGE)
+        config = _settle(config.with_options(given), as_read, start, checkpoint, has_own_encoder=encoder is not None)
         check_monitor(config, callbacks, knows_p=as_read.val.p is not None)
         identity = run_identity(config, as_read, encoder)
         if checkpoint is not None:
@@ -116,7 +116,7 @@ def fit(
         if device.type == "cpu":
             warm_up(builders.weight_dtype(config), with_clusters=config.head.name == "shortlist")
         module = builders.build_module(config, data, built_encoder, build_loss(config.loss, config.k), ranks, device)
-        shown_depth, may_rerank = module.depth, build_model and config.rerank != "none"
+        shown_depth, may_rerank = module.depth, config.rerank != "none"
         if may_rerank:  # The second stage takes its candidates from the rankings that evaluation makes anyway.
             module.depth = min(max(shown_depth, first_stage_candidates(config.k)), data.num_labels)
         sentence_encoder = None

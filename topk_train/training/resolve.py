@@ -9,6 +9,7 @@ from topk_train.plugins import call, import_target, takes
 from topk_train.training import defaults
 from topk_train.training.config import HeadConfig, LossConfig, ModelConfig, TrainConfig
 from topk_train.training.defaults import Statistics
+from topk_train.training.effort import EFFORTS
 from topk_train.training.presets import AUTO, flatten, load_preset
 
 
@@ -61,6 +62,8 @@ def _resolve_model(config: TrainConfig, data: Statistics, earlier: Mapping[str, 
             raise UserError("no built-in model reads tensors of this shape; pass your own nn.Module as the encoder")
         tree = load_preset("model", defaults.model_name(data)) | _given(tree)
     config = _filled(config.model_copy(update={"model": ModelConfig.from_tree(tree)}), earlier)
+    if config.model.kind == "bag" and config.rerank != "none" and config.init_from is None:
+        config = _filled(config, defaults.light_bag_settings(data, EFFORTS[config.effort]))
     config = _filled(config, defaults.model_settings(data, config.model.to_tree(), _given_epochs(config)))
     # `model=auto` lists the options of a bag, which mean nothing to another encoder.
     bag_options = ("dim", "dropout", "feature_dropout", "rectify", "bias")
@@ -132,10 +135,13 @@ def resolve(config: TrainConfig, statistics: Statistics, earlier: Mapping[str, A
     config = resolve_loss(config, statistics)
     loss = check_loss(config)
     loss.check_labels(statistics.labels)
-    config = _resolve_model(config, statistics, earlier or {})
+    config = _resolve_model(_resolve_rerank(config, statistics, earlier), statistics, earlier or {})
     batch = defaults.batch_size(statistics, config.model.kind, **_machines(config))
     config = _filled(config, {"data.batch_size": batch, "data.idf": statistics.uses_idf, "data.k": config.k})
-    config = _resolve_rerank(_resolve_head(config, statistics, loss), statistics, earlier)
+    config = _resolve_head(config, statistics, loss)
     parts = (config.model.to_tree(), config.loss.to_tree())
+    if (factor := EFFORTS[config.effort].epoch_factor) != 1:
+        epochs = factor * defaults.usual_epochs(statistics, parts[0], config.data.batch_size)
+        config = _filled(config, {"trainer.max_epochs": round(epochs, 2)})
     settings = defaults.training_settings(statistics, *parts, config.k, config.data.batch_size, _given_epochs(config))
     return _filled(config, _for_chosen_optimizers(settings, config))

@@ -19,6 +19,7 @@ from topk_train.training import builders
 from topk_train.training.callbacks.ranking import RankingCallback
 from topk_train.training.callbacks.sample import Sample
 from topk_train.training.config import TrainConfig
+from topk_train.training.effort import EFFORTS
 from topk_train.training.reranking.held_out import held_out_by_folds, held_out_for_validation, needs_folds
 from topk_train.training.reranking.measuring import measure_second_stage
 from topk_train.training.result import RunResult
@@ -72,7 +73,7 @@ def add_second_stage(
     weights = np.ones(dataset.num_labels) if label_weights is None else label_weights.numpy()
     row_weights = 1 / labels.lengths.clip(1) if config.label_reduction == "mean" else np.ones(len(labels))
     targets = find_hits(pool.ids, labels) * weights[pool.ids] * row_weights[:, None]
-    networks = fit_ensemble(pool, targets, config.k, config.seed)
+    networks = fit_ensemble(pool, targets, config.k, config.seed, max_steps=EFFORTS[config.effort].network_steps)
     if networks is None:
         log.info("No second stage: too few held-out rows have a true label among their candidates.")
         return model, result

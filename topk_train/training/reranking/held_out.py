@@ -19,16 +19,15 @@ from topk_train.training.callbacks.best_weights import BestWeightsCallback
 from topk_train.training.callbacks.ranking import RankingCallback
 from topk_train.training.callbacks.sample import Sample
 from topk_train.training.config import TrainConfig
+from topk_train.training.effort import EFFORTS
 from topk_train.training.host import log_level
 from topk_train.training.loop import train_and_test
 from topk_train.training.resolve import build_loss
 
 log = logging.getLogger(__name__)
 
-MAX_HELD_OUT_CANDIDATES = 2**17  # Of the first stage, over all validation rows: 4,096 rows at the usual 32 each.
+MAX_HELD_OUT_CANDIDATES = 2**18  # Of the first stage, over all validation rows: 8,192 rows at the usual 32 each.
 FOLDS = 3
-# A fold costs most of a training run, and the networks gain little from more than a few hundred rows.
-FOLDS_UNDER_ROWS, FOLDS_UNTIL_ROWS = 500, 1000
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,8 @@ def held_out_by_folds(
     config: TrainConfig, dataset: Dataset, sources: Sequence[Source], candidates: int, device: torch.device
 ) -> Iterator[HeldOut]:
     """Training rows, each ranked by a first stage and by sources that were made without it."""
-    log.info("Validation rows are too few to fit a second stage, so folds of the training rows are held out too.")
-    for fold in folds_of(dataset, config.seed):
+    log.info("To fit the second stage to more than the validation rows, folds of the training rows are held out too.")
+    for fold in folds_of(dataset, config.seed, EFFORTS[config.effort].held_out_rows):
         first = train_on_fold(config, fold, candidates, device)
         yield HeldOut.of(fold, np.arange(len(fold.val)), first, [source.for_fold(fold) for source in sources])
 
@@ -94,16 +93,17 @@ def needs_folds(config: TrainConfig, dataset: Dataset) -> bool:
     # A random fold would part rows that belong together, and a model that is continued may have seen its rows.
     has_own_split = any(config.data.options.get(key) for key in ("group_column", "time_column"))
     can_train_anew = config.model.kind == "bag" and config.init_from is None and not has_own_split
-    return can_train_anew and len(dataset.val) < min(FOLDS_UNDER_ROWS, len(dataset.train) / 2)
+    # A fold costs most of a training run, so it must at least double the rows to learn from.
+    return can_train_anew and 2 * len(dataset.val) < min(EFFORTS[config.effort].held_out_rows, len(dataset.train))
 
 
-def folds_of(dataset: Dataset, seed: int) -> Iterator[Dataset]:
-    """Datasets that each validate on another part of the training rows, until enough rows have been held out."""
+def folds_of(dataset: Dataset, seed: int, wanted: int) -> Iterator[Dataset]:
+    """Datasets that each validate on another part of the training rows, until `wanted` rows are held out."""
     order, held_out = np.random.default_rng(seed).permutation(len(dataset.train)), len(dataset.val)
     for part in np.array_split(order, FOLDS):
-        if held_out >= FOLDS_UNTIL_ROWS:
+        if held_out >= wanted:
             return
-        rows = np.sort(part[: 2 * FOLDS_UNTIL_ROWS])
+        rows = np.sort(part[: max(2000, wanted - held_out)])
         held_out += len(rows)
         yield replace(
             dataset, train=dataset.train.take(np.setdiff1d(order, rows)), val=dataset.train.take(rows), test=None
