@@ -103,6 +103,6 @@ def test_ids_exclusions_and_the_reading_are_kept(tmp_path):
     path = write(tmp_path, '{"id": 7, "text": "green", "label": "tea"}\n{"id": "7", "text": "blue", "label": "ink"}\n')
     fresh = load_files(path, val=path, cache=False)
     train = replace(fresh.train, excluded=Ragged.from_lists([[0], []]))
-    again = cache.cached(lambda: replace(fresh, train=train, reading={"format": "jsonl"}), [path], "own")
+    again = cache.cached(lambda: replace(fresh, train=train), [path], "own")
     swapped = again.train.take(np.array([1, 0]))
-    assert (again.reading, swapped.ids, lists(swapped.excluded)) == ({"format": "jsonl"}, ["7", 7], [[], [0]])
+    assert (again.reading, swapped.ids, lists(swapped.excluded)) == (fresh.reading, ["7", 7], [[], [0]])

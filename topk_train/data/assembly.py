@@ -4,15 +4,12 @@ import hashlib
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from topk_train.data.chunk import Chunk, LabelRows, RawInputs, SparseRows, kind_of
-from topk_train.data.column_rows import ColumnRows, describe_columns
+from topk_train.data.column_rows import ColumnRows
 from topk_train.data.dataset import Dataset, Split
 from topk_train.data.features import Features
 from topk_train.data.featurizers.base import Featurizer
@@ -21,15 +18,17 @@ from topk_train.data.featurizers.dense import DenseFeaturizer
 from topk_train.data.featurizers.sparse import SparseFeaturizer
 from topk_train.data.featurizers.tensor import TensorFeaturizer
 from topk_train.data.featurizers.text import TextFeaturizer
-from topk_train.data.label_set import LabelSet
-from topk_train.data.reading.frames import Frame
-from topk_train.data.row_ids import RowIds
-from topk_train.data.rows import join_rows
+from topk_train.data.gathering import describe, gather, select
+from topk_train.data.label_set import LabelSet, used_names
+from topk_train.data.mapped import blocks
 from topk_train.data.splitting import SplitOptions, sample, split_rows
+from topk_train.data.spool import row_blocks
 from topk_train.data.tensor_rows import TensorRows
 from topk_train.data.texts import Texts
 from topk_train.errors import UserError
 from topk_train.ragged import Ragged
+
+__all__ = ["FeatureOptions", "KnownLabels", "ModelStart", "assemble", "gather", "sort_options"]
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +54,7 @@ class FeatureOptions:
         max_features: The most words and pairs to keep, and the most values of each category column.
         idf: Weigh sparse features by their inverse document frequency. With "auto", only if their values are counts.
         normalize: Scale each row of sparse features to length 1.
+        renumber_ids: Give sparse features new ids without gaps. With "auto", only if most ids are not in use.
     """
 
     word_pairs: bool = False
@@ -66,6 +66,7 @@ class FeatureOptions:
     fold_marks: bool | str = "auto"
     mend_typos: bool | str = "auto"
     start_weight: float | str = "auto"
+    renumber_ids: bool | str = "auto"
 
     def __post_init__(self) -> None:
         for name in ("min_count", "max_features"):
@@ -74,7 +75,7 @@ class FeatureOptions:
         for name in ("word_pairs", "normalize"):
             if not isinstance(value := getattr(self, name), bool):
                 raise UserError(f"{name} must be true or false; got {value!r}")
-        for name in ("idf", "word_pieces", "fold_marks", "mend_typos"):
+        for name in ("idf", "word_pieces", "fold_marks", "mend_typos", "renumber_ids"):
             if (value := getattr(self, name)) not in (True, False, "auto"):
                 raise UserError(f"{name} must be auto, true or false; got {value!r}")
         weight = self.start_weight
@@ -103,7 +104,7 @@ class KnownLabels:
 
     def check_texts(self, train: LabelRows, source: str, fix: str) -> None:
         """Warn if `source`, where the texts came from, lacks some training labels, and refuse it if it lacks all."""
-        used = train.distinct()[0] if self.texts else []
+        used = used_names(train) if self.texts else []
         lacking = [name for name in used if name not in self.texts]
         if 0 < len(lacking) < len(used):
             logger.warning(
@@ -123,74 +124,15 @@ def sort_options(options: dict[str, Any], *groups: type) -> list[Any]:
     ]
 
 
-def _describe(inputs: RawInputs | Frame) -> str:
-    """The kind of these inputs, as a phrase. Inputs can be joined if their phrases are equal."""
-    if isinstance(inputs, np.ndarray):
-        return f"dense rows of {inputs.shape[1]} numbers"
-    if isinstance(inputs, ColumnRows):
-        return describe_columns(inputs.texts is not None, inputs.category_names, inputs.number_names)
-    if isinstance(inputs, TensorRows):
-        return TensorFeaturizer.for_rows(inputs).description
-    if isinstance(inputs, Frame):
-        return "columns with no text among them"
-    return "sparse features" if isinstance(inputs, SparseRows) else "text"
-
-
-def _join_inputs(parts: list[Any]) -> Any:
-    if len(parts) == 1 and not isinstance(parts[0], SparseRows):
-        return parts[0]
-    if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
-    if not isinstance(parts[0], SparseRows):
-        return type(parts[0]).join(parts)
-    rows = [replace(part.rows, ids=part.rows.ids - part.index_base) if part.index_base else part.rows for part in parts]
-    joined = join_rows(rows)
-    return SparseRows(joined, 0, max(int(joined.ids.max(initial=0)) + 1, *(part.width for part in parts)))
-
-
-def gather(chunks: Iterable[tuple[Path | str, Chunk]], like: Chunk | None = None) -> Chunk:
-    """All the rows as one compact chunk. Their inputs must be of one kind, and of `like`'s."""
-    inputs, labels, keys, ids = [], [], [], []
-    expected = like and _describe(like.inputs)
-    progress = tqdm(desc="Reading", unit=" rows", unit_scale=True, delay=3, leave=False, disable=None)
-    for path, chunk in chunks:
-        progress.update(len(chunk))
-        expected = expected or _describe(chunk.inputs)
-        if _describe(chunk.inputs) != expected:
-            earlier = "the files before it" if isinstance(path, Path) else "the training rows"
-            raise UserError(f"{path} holds {_describe(chunk.inputs)}, but {earlier} hold {expected}")
-        inputs.append(Texts.of(chunk.inputs) if isinstance(chunk.inputs, list) else chunk.inputs)
-        labels.append(chunk.labels)
-        keys.append(chunk.keys or ())
-        ids.append(chunk.ids or [None] * len(chunk))
-    progress.close()
-    all_ids = list(chain.from_iterable(ids))
-    own_ids = all_ids if any(each is not None for each in all_ids) else None
-    return Chunk(_join_inputs(inputs), LabelRows.join(labels), own_ids, list(chain.from_iterable(keys)) or None)
-
-
-def _select(rows: Chunk, keep: np.ndarray) -> Chunk:
-    """The rows where the boolean `keep` is true."""
-    if keep.all():
-        return rows
-    places, inputs = np.flatnonzero(keep), rows.inputs
-    if isinstance(inputs, SparseRows):
-        inputs = replace(inputs, rows=inputs.rows.take(places))
-    else:
-        inputs = inputs.select(keep) if isinstance(inputs, Texts | TensorRows) else inputs[keep]  # type: ignore[call-overload]
-    ids = rows.ids and [rows.ids[place] for place in places.tolist()]
-    return Chunk(inputs, replace(rows.labels, rows=rows.labels.rows.take(places)), ids)
-
-
 def _earlier_featurizer(start: ModelStart | None, inputs: RawInputs) -> Any:
     """The featuriser of `start` if it is to be extended, after checking that it takes such inputs."""
     if start is None:
         return None
     earlier, kind = start.featurizer, kind_of(inputs)
     if isinstance(earlier, ColumnsFeaturizer | TensorFeaturizer):
-        if earlier.description != _describe(inputs):
+        if earlier.description != describe(inputs):
             raise UserError(
-                f"the model of init_from takes {earlier.description}, but the data holds {_describe(inputs)}"
+                f"the model of init_from takes {earlier.description}, but the data holds {describe(inputs)}"
             )
         return earlier
     if kind == "text" and earlier.kind not in ("text", "sparse", "dense", "image"):
@@ -198,7 +140,7 @@ def _earlier_featurizer(start: ModelStart | None, inputs: RawInputs) -> Any:
     has_other_width = isinstance(inputs, np.ndarray) and inputs.shape[1] != getattr(earlier, "width", None)
     if earlier.kind != kind or has_other_width:
         takes = f"dense rows of {earlier.width} numbers" if isinstance(earlier, DenseFeaturizer) else earlier.kind
-        raise UserError(f"the model of init_from takes {takes} input, but the data holds {_describe(inputs)}")
+        raise UserError(f"the model of init_from takes {takes} input, but the data holds {describe(inputs)}")
     return earlier
 
 
@@ -215,7 +157,7 @@ def _fit(
         featurizer = TensorFeaturizer.for_rows(inputs)
     elif isinstance(inputs, SparseRows):
         featurizer = earlier or SparseFeaturizer.for_values(inputs, normalize=options.normalize, idf=options.idf)
-        featurizer = replace(featurizer.extend(inputs), index_base=index_base)
+        featurizer = replace(featurizer.extend(inputs, options.renumber_ids), index_base=index_base)
     else:
         groups = [inputs] if label_texts is None else [inputs, label_texts]
         featurizer, features = (earlier or TextFeaturizer.empty()).extend(groups, **options.for_text())
@@ -235,7 +177,8 @@ def _fingerprint(splits: Iterable[Split], label_set: LabelSet, label_texts: Text
             continue
         for array in vars(part).values() if isinstance(part, Ragged | Texts) else [part]:
             digest.update(repr(getattr(array, "shape", None)).encode())
-            digest.update(b"" if array is None else np.ascontiguousarray(array).ravel().data)
+            for block in () if array is None else blocks(array):
+                digest.update(np.ascontiguousarray(block).ravel().data)
     return digest.hexdigest()[:32]
 
 
@@ -265,10 +208,11 @@ def assemble(
     earlier = _earlier_featurizer(start, train.inputs)
     label_set = LabelSet(train.labels, start.label_names if start else (), known.names)
     if val is None:
-        is_train, is_val = split_rows(train.labels.rows.lengths > 0, train.keys, splitting)
-        train, val = _select(train, is_train), _select(train, is_val)
+        has_labels = np.concatenate([block.lengths > 0 for block in row_blocks(train.labels.rows)])
+        is_train, is_val = split_rows(has_labels, train.keys, splitting)
+        train, val = select(train, is_train), select(train, is_val)
     else:
-        val = _select(val, sample(np.ones(len(val), bool), splitting.val_file_max_rows, splitting.split_seed))
+        val = select(val, sample(np.ones(len(val), bool), splitting.val_file_max_rows, splitting.split_seed))
 
     label_texts = None
     if known.texts:
@@ -283,8 +227,8 @@ def assemble(
     def to_split(rows: Chunk) -> Split:
         features = train_features if rows is train else featurizer.transform(rows.inputs)
         texts = rows.inputs.texts if isinstance(rows.inputs, ColumnRows) else rows.inputs
-        texts, ids = texts if isinstance(texts, Texts) else None, None if rows.ids is None else RowIds.of(rows.ids)
-        return Split(features, label_set.encode(rows.labels), texts=texts, ids=ids)
+        texts = texts if isinstance(texts, Texts) else None
+        return Split(features, label_set.encode(rows.labels), texts=texts, ids=rows.ids)
 
     splits = [to_split(rows) for rows in (train, val, test) if rows is not None]
     return Dataset(

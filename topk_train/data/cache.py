@@ -20,14 +20,15 @@ from topk_train.data.features import Features
 from topk_train.data.featurizers.base import load_featurizer, save_featurizer
 from topk_train.data.root import data_root
 from topk_train.data.row_ids import RowIds
+from topk_train.data.spool import save_array
 from topk_train.data.texts import Texts
 from topk_train.ragged import Ragged
 
 logger = logging.getLogger(__name__)
 
-VERSION = 3  # Raise it when the layout changes, or when the same files would give another dataset.
+VERSION = 4  # Raise it when the layout changes, or when the same files would give another dataset.
 _SPLITS = ("train", "val", "test")
-_SCALARS = ("kind", "num_labels", "num_features", "fingerprint", "reading")
+_SCALARS = ("kind", "num_labels", "num_features", "fingerprint")
 
 
 def _parts(dataset: Dataset) -> Iterator[tuple[str, Any]]:
@@ -36,7 +37,7 @@ def _parts(dataset: Dataset) -> Iterator[tuple[str, Any]]:
         if (split := getattr(dataset, name)) is not None:
             yield from ((f"{name}_{part}", getattr(split, part)) for part in ("labels", "texts", "excluded"))
             ids = split.ids
-            yield f"{name}_ids", ids if ids is None or isinstance(ids, RowIds) else RowIds.of(ids)
+            yield f"{name}_ids", ids if ids is None or isinstance(ids, RowIds | np.ndarray) else RowIds.of(ids)
             yield from ((f"{name}_{part}", getattr(split.features, part)) for part in ("bags", "dense"))
     yield "label_names", None if dataset.label_names is None else Texts.of(dataset.label_names)
     yield "label_texts", dataset.label_texts
@@ -50,7 +51,7 @@ def _save(dataset: Dataset, folder: Path, contents: list[str]) -> None:
             arrays = {"array": part} if isinstance(part, np.ndarray) else vars(part)
             fields[name] = [field for field, array in arrays.items() if array is not None]
             for field in fields[name]:
-                np.save(folder / f"{name}.{field}.npy", arrays[field])
+                save_array(arrays[field], folder / f"{name}.{field}.npy")
     manifest = {
         "version": [VERSION, __version__],
         "contents": contents,
@@ -71,10 +72,11 @@ def _load(folder: Path, contents: list[str]) -> Dataset | None:
 
     def part(name: str, build: Callable[..., Any]) -> Any:
         fields = manifest["fields"].get(name)
-        return fields and build(**{field: load_array(folder / f"{name}.{field}.npy") for field in fields})
+        arrays = {field: load_array(folder / f"{name}.{field}.npy") for field in fields or ()}
+        return arrays.get("array") if fields in (None, ["array"]) else build(**arrays)
 
     def split(name: str) -> Any:
-        features = Features(part(f"{name}_bags", Ragged), part(f"{name}_dense", lambda array: array))
+        features = Features(part(f"{name}_bags", Ragged), part(f"{name}_dense", np.asarray))
         labels = part(f"{name}_labels", Ragged)
         texts, ids = part(f"{name}_texts", Texts), part(f"{name}_ids", RowIds)
         excluded = part(f"{name}_excluded", Ragged)
@@ -162,7 +164,8 @@ def cached(build: Callable[[], Dataset], files: Sequence[Path], settings: object
                 problem = error
             else:
                 logger.info("Cached the parsed data in %s", folder)
-                return _load(folder, contents) or dataset
+                del dataset  # Its vocabulary would be in memory twice.
+                return _load(folder, contents) or build()
         if problem is not None:
             logger.warning("Going on without a cache (%s); set TOPK_TRAIN_DATA to a writable folder", problem)
         return dataset

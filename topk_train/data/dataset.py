@@ -9,6 +9,7 @@ import numpy as np
 
 from topk_train.data.features import Features
 from topk_train.data.featurizers.base import Featurizer
+from topk_train.data.mapped import blocks
 from topk_train.ragged import Ragged
 
 
@@ -21,7 +22,8 @@ class Split:
         labels: Each row's true label ids, which are distinct. A row may have none.
         p: Each row's true label distribution, as ids with probabilities. Only generated data knows it.
         texts: Each row's raw text, if it has one.
-        ids: Each row's own id, if its file gave any: a string, a number, or None for a row without one.
+        ids: Each row's own id, if its file gave any: a string, a number, or None for a row without one. Otherwise
+            its place in the input, counted from 0. None means that this is its place in the split.
         excluded: The label ids that must not be ranked for each row, such as the items that a user has seen.
     """
 
@@ -29,7 +31,7 @@ class Split:
     labels: Ragged
     p: Ragged | None = None
     texts: Sequence[str] | None = None
-    ids: Sequence[Any] | None = None
+    ids: Sequence[Any] | np.ndarray | None = None
     excluded: Ragged | None = None
 
     def __len__(self) -> int:
@@ -37,12 +39,16 @@ class Split:
 
     def take(self, rows: np.ndarray) -> "Split":
         """The rows at these integer positions, in that order."""
+        if self.ids is None or isinstance(self.ids, np.ndarray):
+            ids = (rows if self.ids is None else self.ids[rows]).tolist()
+        else:
+            ids = [self.ids[row] for row in rows]
         return Split(
             self.features.take(rows),
             self.labels.take(rows),
             None if self.p is None else self.p.take(rows),
             None if self.texts is None else [self.texts[row] for row in rows],
-            None if self.ids is None else [self.ids[row] for row in rows],
+            ids,
             None if self.excluded is None else self.excluded.take(rows),
         )
 
@@ -67,7 +73,6 @@ class Dataset:
         label_names: Each label's name, by id. None if every label's name is its id.
         label_texts: A description of each label, if any were given.
         label_features: The features of `label_texts`.
-        reading: How the files were read, as JSON. None for data that came from no file.
 
     Example:
         >>> from topk_train.data.in_memory import from_arrays
@@ -88,9 +93,16 @@ class Dataset:
     label_names: Sequence[str] | None = None
     label_texts: Sequence[str] | None = None
     label_features: Features | None = None
-    reading: dict[str, Any] | None = None
+
+    @property
+    def reading(self) -> dict[str, Any] | None:
+        """How the files were read, as JSON. The featuriser keeps it, so that a model reads later files alike."""
+        return getattr(self.featurizer, "read_options", None) or None
 
     @cached_property
     def label_counts(self) -> np.ndarray:
         """The number of training rows of each label, shape (num_labels,)."""
-        return np.bincount(self.train.labels.ids, minlength=self.num_labels)
+        counts = np.zeros(self.num_labels, np.int64)
+        for ids in blocks(self.train.labels.ids):
+            np.add.at(counts, ids, 1)
+        return counts

@@ -65,6 +65,7 @@ def row_ranges(offsets: np.ndarray, entries: int) -> Iterator[tuple[int, int]]:
     while True:
         near = offsets[start : start + most_rows + 1]
         stop = min(rows, start + max(1, int(near.searchsorted(near[0] + entries, side="right")) - 1))
+        unmap(near)
         yield start, stop
         if stop == rows:
             return

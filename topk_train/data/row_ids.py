@@ -1,12 +1,19 @@
 """The ids that a file gives its rows, stored compactly."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from topk_train.data.texts import Texts
+
+_BATCH = 8192
+_PLAIN_TYPES = (str, int, float, type(None))
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.integer | np.floating) else str(value)
 
 
 class RowIds(Sequence[Any]):
@@ -22,7 +29,17 @@ class RowIds(Sequence[Any]):
 
     @classmethod
     def of(cls, ids: Iterable[Any]) -> Self:
-        return cls(**vars(Texts.of(map(json.JSONEncoder(default=str).encode, ids))))
+        """Any other value, such as a date, is stored as its string."""
+        plain = [each if isinstance(each, _PLAIN_TYPES) else _plain(each) for each in ids]
+        return cls(**vars(Texts.of_words(json.dumps(plain, separators=("\n", ""))[1:-1].splitlines())))
+
+    def select(self, keep: np.ndarray) -> Self:
+        """The ids where the boolean `keep` is true."""
+        return type(self)(**vars(Texts(self.offsets, self.data).select(keep)))
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), _BATCH):
+            yield from json.loads(f"[{','.join(Texts(self.offsets, self.data).part(start, start + _BATCH).words())}]")
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -57,7 +57,7 @@ def _group_numbers(keys: Sequence[Any]) -> np.ndarray:
     """A number for each row's group. A row without a key is a group of its own."""
     numbers: dict[object, int] = {}
     spelled = ("" if key is None else " ".join(str(key).casefold().split()) for key in keys)
-    return np.array([numbers.setdefault(key or row, len(numbers)) for row, key in enumerate(spelled)])
+    return np.fromiter((numbers.setdefault(key or row, len(numbers)) for row, key in enumerate(spelled)), np.int64)
 
 
 def _as_time(value: Any) -> tuple[bool, float]:
@@ -75,18 +75,19 @@ def _as_time(value: Any) -> tuple[bool, float]:
 
 
 def _times(keys: Sequence[Any], column: str) -> np.ndarray:
-    times: list[tuple[bool, float]] = []
+    times, kinds = np.empty(len(keys)), set()
     for row, key in enumerate(keys):
         try:
-            times.append(_as_time(key))
+            is_date, times[row] = _as_time(key)
         except (ValueError, OverflowError):
             raise UserError(
                 f"training row {row}: {key!r:.40} in time_column {column!r} is no time; write a number or an "
                 "ISO 8601 date such as 2024-02-01 (01/02/2024 could mean two days)"
             ) from None
-        if times[-1][0] != times[0][0]:
+        kinds.add(is_date)
+        if len(kinds) > 1:
             raise UserError(f"training row {row}: time_column {column!r} mixes dates and numbers; use one kind")
-    return np.array([time for _, time in times])
+    return times
 
 
 def _whole_groups(groups: np.ndarray, wanted: int, rng: np.random.Generator) -> np.ndarray:
@@ -105,8 +106,14 @@ def _whole_groups(groups: np.ndarray, wanted: int, rng: np.random.Generator) -> 
 
 def sample(candidates: np.ndarray, wanted: int | None, seed: int) -> np.ndarray:
     """A mask with at most `wanted` of the rows that are true in `candidates`."""
-    chosen = np.zeros(len(candidates), bool)
-    chosen[np.random.default_rng(seed).permutation(np.flatnonzero(candidates))[:wanted]] = True
+    count = np.count_nonzero(candidates)
+    if wanted is None or wanted >= count:
+        return candidates.copy()
+    order = np.arange(count, dtype=np.min_scalar_type(count))
+    np.random.default_rng(seed).shuffle(order)
+    is_chosen, chosen = np.zeros(count, bool), np.zeros(len(candidates), bool)
+    is_chosen[order[:wanted]] = True
+    chosen[candidates] = is_chosen
     return chosen
 
 

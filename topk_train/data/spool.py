@@ -1,24 +1,24 @@
 """Arrays that are built by appending, and that move to the disk when they grow large."""
 
+import math
 import mmap
 import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from topk_train.data.mapped import blocks, mapping_of
+from topk_train.data.mapped import BLOCK_BYTES, blocks, in_memory, mapping_of, row_ranges
 from topk_train.data.root import data_root
 from topk_train.data.rows import offsets_of
-from topk_train.data.texts import Texts
 from topk_train.errors import UserError
-from topk_train.ragged import Ragged
 
 MEMORY_BYTES = 1 << 23
+BYTES_WITHOUT_A_DISK = 1 << 28  # If the disk is full or cannot be written, so much stays in memory.
 _HEADER_BYTES = 128  # Of an `.npy` file, which NumPy pads to this size.
 
 
@@ -29,17 +29,18 @@ class _SpoolMapping(mmap.mmap):
     shape: tuple[int, ...]
 
 
-def _unnamed_file() -> tuple[BinaryIO, Path]:
-    """A file that vanishes with the process, and its folder: beside the cache if that can be written."""
-    folder = data_root() / "cache"
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        folder = Path(tempfile.gettempdir())
+def _scratch_folder() -> Path:
+    """The cache's folder if there is one that can be written, and otherwise the system's temporary folder."""
+    cache = data_root() / "cache"
+    return cache if os.access(cache, os.W_OK) else Path(tempfile.gettempdir())
+
+
+def _unnamed_file() -> BinaryIO:
+    """A file that vanishes with the process, however that ends."""
     try:  # Unlike those of `tempfile`, such a file can get a name later.
-        return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b", buffering=0), folder
+        return open(os.open(_scratch_folder(), os.O_TMPFILE | os.O_RDWR, 0o666), "w+b", buffering=0)
     except (AttributeError, OSError):
-        return tempfile.TemporaryFile(dir=folder, buffering=0), folder
+        return tempfile.TemporaryFile(dir=_scratch_folder(), buffering=0)
 
 
 def _write_header(file: BinaryIO, dtype: np.dtype, shape: tuple[int, ...]) -> None:
@@ -48,7 +49,7 @@ def _write_header(file: BinaryIO, dtype: np.dtype, shape: tuple[int, ...]) -> No
 
 
 class Spool:
-    """An array that grows along its first axis. All parts have one type, and one or two axes.
+    """An array that grows along its first axis. Parts have one or two axes, and get the type of the first.
 
     Args:
         may_spill: Whether it moves into an unnamed file once it is over `MEMORY_BYTES`.
@@ -63,30 +64,44 @@ class Spool:
         self.may_spill, self.rows, self._bytes = may_spill, 0, 0
         self._parts: list[np.ndarray] = []
         self._file: BinaryIO | None = None
+        self._written_rows, self._has_failed = 0, False
 
     def append(self, part: np.ndarray) -> None:
-        self._parts.append(part)
-        self._dtype, self._row_shape = part.dtype, part.shape[1:]
-        self.rows, self._bytes = self.rows + len(part), self._bytes + part.nbytes
-        if not (self.may_spill and self._bytes > MEMORY_BYTES):
-            return
+        if not self.rows:
+            self._dtype, self._row_shape, self._parts = part.dtype, part.shape[1:], []
+        self._parts.append(part.astype(self._dtype, copy=False))
+        self.rows, self._bytes = self.rows + len(part), self._bytes + self._parts[-1].nbytes
+        if self._bytes > (MEMORY_BYTES if self.may_spill else math.inf) and not self._does_without_the_disk():
+            try:
+                self._spill()
+            except OSError as error:
+                self._go_on_in_memory(error)
+
+    def _does_without_the_disk(self) -> bool:
+        return self._has_failed and self._bytes <= BYTES_WITHOUT_A_DISK
+
+    def _spill(self) -> None:
         if self._file is None:
-            self._file, self._folder = _unnamed_file()
+            self._file = _unnamed_file()
             weakref.finalize(self, self._file.close)
             self._file.seek(_HEADER_BYTES)
-        with self._naming_the_folder():
-            while self._parts:
-                _write(self._file, self._parts.pop(0))
+        while self._parts:
+            _write(self._file, self._parts[0])
+            self._written_rows += len(self._parts.pop(0))
 
-    @contextmanager
-    def _naming_the_folder(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
+    def _go_on_in_memory(self, error: OSError) -> None:
+        self._has_failed = True
+        if not self._does_without_the_disk():
             raise UserError(
-                f"cannot write the parsed data into {self._folder} ({error.strerror}); it needs about four times the "
-                "size of the files. Make room there, or set TOPK_TRAIN_DATA to a folder on a larger disk"
+                f"cannot write the parsed data into {_scratch_folder()} ({error.strerror}); it needs about four times "
+                "the size of the files. Make room there, or set TOPK_TRAIN_DATA to a folder on a larger disk"
             ) from None
+        if self._file is not None:
+            with self._file as file:
+                file.seek(_HEADER_BYTES)
+                written = np.fromfile(file, self._dtype, self._written_rows * math.prod(self._row_shape))
+            self._parts.insert(0, written.reshape(-1, *self._row_shape))
+        self._file, self._written_rows = None, 0
 
     def finish(self) -> np.ndarray:
         """All that was appended. If it has moved to the disk, it is mapped and read-only."""
@@ -94,7 +109,7 @@ class Spool:
             parts, self._parts = self._parts, []
             return parts[0] if len(parts) == 1 else np.concatenate(parts)
         shape = (self.rows, *self._row_shape)
-        with self._file as file, self._naming_the_folder():
+        with self._file as file:
             file.seek(0)
             _write_header(file, self._dtype, shape)
             mapping = _SpoolMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -126,9 +141,8 @@ class RowSpool:
         self._kind = type(rows)
         self._offsets.append(rows.offsets[1:] + np.int64(self._entries))
         self._entries += int(rows.offsets[-1])
-        for name, array in vars(rows).items():
-            if name != "offsets" and array is not None:
-                self._flat.setdefault(name, Spool(self.may_spill)).append(array)
+        for name, array in _flat_arrays(rows).items():
+            self._flat.setdefault(name, Spool(self.may_spill)).append(array)
 
     def finish(self) -> Any:
         return self._kind(offsets=self._offsets.finish(), **{name: flat.finish() for name, flat in self._flat.items()})
@@ -146,8 +160,27 @@ def spooled(parts: Iterable[Any], may_spill: bool) -> Any:
 
 def is_on_disk(rows: Any) -> bool:
     """Whether an array, `Ragged` or `Texts` is mapped. What is made of it may then be too large for memory as well."""
-    arrays = vars(rows).values() if isinstance(rows, Ragged | Texts) else [rows]
+    arrays = vars(rows).values() if hasattr(rows, "offsets") else [rows]
     return any(mapping_of(array) is not None for array in arrays)
+
+
+def _flat_arrays(rows: Any) -> dict[str, np.ndarray]:
+    return {name: array for name, array in vars(rows).items() if name != "offsets" and array is not None}
+
+
+def part_of(rows: Any, start: int, stop: int) -> Any:
+    """The rows of a `Ragged` or `Texts` from `start` up to `stop`, in memory."""
+    offsets = in_memory(rows.offsets[start : stop + 1])
+    entries = {name: in_memory(array[offsets[0] : offsets[-1]]) for name, array in _flat_arrays(rows).items()}
+    return type(rows)(offsets=offsets - offsets[0], **entries)
+
+
+def row_blocks(rows: Any) -> Iterator[Any]:
+    """Consecutive parts of an array, `Ragged` or `Texts`, each of a few megabytes and in memory."""
+    if isinstance(rows, np.ndarray):
+        return blocks(rows)
+    entries = BLOCK_BYTES // sum(array.itemsize for array in _flat_arrays(rows).values())
+    return (part_of(rows, *span) for span in row_ranges(rows.offsets, entries))
 
 
 def save_array(array: np.ndarray, path: Path) -> None:

@@ -107,4 +107,4 @@ class Texts(Sequence[str]):
 
     def __iter__(self) -> Iterator[str]:
         for start in range(0, len(self), _BATCH):
-            yield from self[start : start + _BATCH]
+            yield from self.part(start, start + _BATCH)[:]

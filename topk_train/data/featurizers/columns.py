@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -16,7 +17,9 @@ from topk_train.data.features import Features
 from topk_train.data.featurizers.base import Featurizer, load_featurizer, save_featurizer
 from topk_train.data.featurizers.number_scale import NumberScale
 from topk_train.data.featurizers.text import TextFeaturizer
-from topk_train.data.rows import join_rows, keep_entries, merge_repeats, offsets_of, row_of_each, slice_rows
+from topk_train.data.mapped import BLOCK_BYTES, blocks, in_memory, row_ranges
+from topk_train.data.rows import join_rows, keep_entries, merge_repeats, offsets_of, row_of_each
+from topk_train.data.spool import is_on_disk, part_of, spooled
 from topk_train.data.texts import Texts
 from topk_train.errors import UserError
 from topk_train.ragged import Ragged
@@ -28,6 +31,20 @@ WORDS_FOLDER = "words"
 # the names of customers would let the model learn rows by heart, and neglect the other columns.
 PRIOR_ROWS = 8
 _CELLS_PER_BATCH = 1 << 18  # Bounds the temporary arrays.
+_ROWS_FOR_SCALES = 1 << 16  # Enough for the quantiles that a scale keeps.
+
+
+def _for_scales(numbers: np.ndarray) -> np.ndarray:
+    """All the rows, or else a random sample with each column's extremes, and with a missing value if it has any."""
+    if len(numbers) <= _ROWS_FOR_SCALES:
+        return numbers
+    rng, share = np.random.default_rng(0), _ROWS_FOR_SCALES / len(numbers)
+    sample, extremes = [], numbers[:1]
+    for block in blocks(numbers):
+        sample.append(block[rng.random(len(block)) < share])
+        both = np.concatenate([extremes, block])
+        extremes = np.stack([np.fmin.reduce(both), np.fmax.reduce(both), both.max(axis=0)])  # Only `max` keeps NaN.
+    return np.concatenate([*sample, extremes])
 
 
 def _side_by_side(left: Ragged, right: Ragged) -> Ragged:
@@ -76,7 +93,8 @@ class ColumnsFeaturizer(Featurizer):
     @classmethod
     def for_columns(cls, rows: ColumnRows) -> Self:
         """A featuriser to `extend`, which has the scales of the numbers in `rows` and no word or category yet."""
-        scales = {name: NumberScale.fit(rows.numbers[:, place]) for place, name in enumerate(rows.number_names)}
+        numbers = _for_scales(rows.numbers)
+        scales = {name: NumberScale.fit(numbers[:, place]) for place, name in enumerate(rows.number_names)}
         num_columns = len(rows.category_names) + len(rows.number_names)
         text_share = 0.0 if rows.texts is None else 0.5
         return cls(
@@ -104,8 +122,12 @@ class ColumnsFeaturizer(Featurizer):
         """
         min_count, max_values = text_options.get("min_count", 1), text_options.get("max_features")
         next_id, categories = self.num_features, {}
+        column_counts: dict[str, Counter[str]] = {name: Counter() for name in rows.category_names}
+        for start, stop in self._batches(rows):
+            for counts, cells in zip(column_counts.values(), rows.categories[start:stop].T, strict=True):
+                counts.update(cells.tolist())
         for name, known in self.categories.items():
-            counts = Counter(rows.categories[:, rows.category_names.index(name)].tolist())
+            counts = column_counts[name]
             commonest = sorted(counts, key=lambda value: (-counts[value], value))[:max_values]
             new_values = [value for value in commonest if counts[value] >= min_count and value not in known]
             categories[name] = known | {
@@ -120,7 +142,7 @@ class ColumnsFeaturizer(Featurizer):
         words, word_features = self.words.extend(groups, **text_options)
         new_ids = np.arange(next_id, next_id + words.num_features - len(self.word_ids), dtype=np.int32)
         extended = replace(extended, words=words, word_ids=np.concatenate([self.word_ids, new_ids]))
-        label_features = None if label_texts is None else Features(extended._word_bags(word_features[1]))
+        label_features = None if label_texts is None else Features(extended._word_bags(word_features[1].bags))
         return extended, extended._features(rows, word_features[0]), label_features
 
     def continues(self, earlier: "ColumnsFeaturizer") -> bool:
@@ -132,35 +154,40 @@ class ColumnsFeaturizer(Featurizer):
             and all(known.items() <= self.categories[name].items() for name, known in earlier.categories.items())
         )
 
-    def _word_bags(self, features: Features) -> Ragged:
-        bags = features.bags
+    def _word_bags(self, bags: Ragged | None) -> Ragged:
         assert bags is not None and bags.values is not None
         return Ragged(bags.offsets, self.word_ids[bags.ids], bags.values * np.float32(self.text_weight))
 
     def _column_entries(self, rows: ColumnRows, batch: slice) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each column's feature ids and values, shape (rows, entries). An entry with the value 0 is not in use."""
         first_id, place_of = 0, {name: place for place, name in enumerate(rows.number_names)}
+        numbers, categories = in_memory(rows.numbers[batch]), rows.categories[batch]
         for name, scale in self.numbers.items():
-            ids, values = scale.encode(rows.numbers[batch, place_of[name]])
+            ids, values = scale.encode(numbers[:, place_of[name]])
             yield first_id + ids, values
             first_id += scale.num_features
         for name, known in self.categories.items():
-            cells = rows.categories[batch, rows.category_names.index(name)]
+            cells = categories[:, rows.category_names.index(name)]
             ids, counts = np.hsplit(np.array([known.get(cell, (0, 0)) for cell in cells], np.int64).reshape(-1, 2), 2)
             yield ids, np.sqrt(counts / (counts + PRIOR_ROWS))
 
+    def _batches(self, rows: ColumnRows) -> Iterator[tuple[int, int]]:
+        """Ranges of rows that hold a bounded number of cells, and of characters."""
+        step = max(256, _CELLS_PER_BATCH // (len(self.numbers) + len(self.categories)))
+        for start, stop in [(0, len(rows))] if rows.texts is None else row_ranges(rows.texts.offsets, BLOCK_BYTES):
+            yield from ((first, min(first + step, stop)) for first in range(start, max(stop, 1), step))
+
     def _features(self, rows: ColumnRows, word_features: Features | None) -> Features:
-        word_bags = None if word_features is None else self._word_bags(word_features)
-        batch_rows = max(256, _CELLS_PER_BATCH // (len(self.numbers) + len(self.categories)))
-        batches = []
-        for start in range(0, max(len(rows), 1), batch_rows):
-            entries = list(self._column_entries(rows, slice(start, start + batch_rows)))
+        word_bags = None if word_features is None else word_features.bags
+
+        def bags_of(start: int, stop: int) -> Ragged:
+            entries = list(self._column_entries(rows, slice(start, stop)))
             values = np.hstack([values for _, values in entries]) * self.column_weight
             bags = keep_entries(Ragged.from_matrix(np.hstack([ids for ids, _ in entries]), values), values.ravel() > 0)
-            if word_bags is not None:
-                bags = _side_by_side(bags, slice_rows(word_bags, start, start + batch_rows))
-            batches.append(bags)
-        return Features(join_rows(batches))
+            return bags if word_bags is None else _side_by_side(bags, self._word_bags(part_of(word_bags, start, stop)))
+
+        parts = (rows.texts, rows.numbers, getattr(rows.categories, "codes", None))
+        return Features(spooled(starmap(bags_of, self._batches(rows)), any(map(is_on_disk, parts))))
 
     def transform(self, inputs: Any) -> Features:
         """`inputs` are `ColumnRows`, which `model_inputs` makes of a frame or of records."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from topk_train.data.features import Features
 from topk_train.data.featurizers.base import Featurizer
+from topk_train.data.mapped import blocks
 from topk_train.data.raw_rows import dense_row
 from topk_train.errors import RowError
 
@@ -33,7 +34,7 @@ class DenseFeaturizer(Featurizer):
         if isinstance(inputs, np.ndarray) and inputs.shape[1:] == (self.width,) and inputs.dtype.kind in "biuf":
             with np.errstate(over="ignore"):
                 dense = np.ascontiguousarray(inputs, np.float32)
-            if np.isfinite(dense).all():
+            if all(np.isfinite(block).all() for block in blocks(dense)):
                 return dense
         dense = np.empty((len(inputs), self.width), np.float32)
         for number, row in enumerate(inputs):
