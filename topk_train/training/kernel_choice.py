@@ -15,6 +15,6 @@ def cpu_kernels(data: Statistics) -> Choice:
     The two differ in their last bits. So the rule looks at neither the length of the run nor numba's cache, and a run
     that is resumed, extended or repeated elsewhere gets the same kernels.
     """
-    features_per_row = data.features_per_row if data.kind in ("text", "sparse") else 0
+    features_per_row = 0 if data.kind in ("dense", "image", "tensor") else data.features_per_row
     scores_per_epoch = data.rows * (data.labels + SCORES_PER_FEATURE * features_per_row)
     return "numba" if scores_per_epoch >= SCORES_THAT_REPAY_NUMBA else "torch"
