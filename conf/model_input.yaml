@@ -1,6 +1,6 @@
 # Shared by predict and evaluate.
 model_dir: null # The `model` folder of a run.
-input: null # A path, a glob, a list of them, or - for standard input.
+input: null # A path, a glob, a list of them, a folder of documents, or - for standard input.
 output: null # null: standard output
 overwrite: false # Also replace an output file that topk_train did not write.
 k: null # null: the k that the model was trained for
@@ -13,10 +13,12 @@ encoder: null # Instead, a function of no arguments that makes that encoder, as 
 format: auto
 encoding: null
 delimiter: null
+quoting: auto
 column_names: null
 text_columns: null
 id_column: null
 label_column: null
+label_columns: null
 label_separator: null
 label_prefix: null
 index_base: null

@@ -2,7 +2,7 @@
 _target_: topk_train.data.files.load_files
 batch_size: auto
 
-# Each is a path, a glob or a list.
+# Each is a path, a glob, a list, or a folder of documents.
 train: null
 val: null  # null: rows are set aside from train
 test: null
@@ -10,13 +10,14 @@ test: null
 train_labels: null
 val_labels: null
 test_labels: null
-label_names: null  # a file with the name of label 0, 1, …
+label_names: null  # a file with the name of label 0, 1, …, or with id<tab>name
 label_texts: null  # a file with a text for each label
 
 # Reading. null: found from the content, or by the usual names.
-format: auto  # csv, tsv, jsonl, json, parquet, fasttext, xmc, libsvm, pecos, npz, npy, text
+format: auto  # csv, tsv, jsonl, json, parquet, xlsx, arff, folder, fasttext, xmc, libsvm, pecos, npz, npy, text
 encoding: null
 delimiter: null
+quoting: auto  # csv: a cell may stand in quotes; none: a quote is text like any other
 column_names: null  # for a table with no header, such as labels,text
 text_columns: null
 category_columns: null  # each value is a feature
@@ -24,10 +25,12 @@ number_columns: null  # of any scale; values may be missing
 dense_columns: null  # numbers that form one dense vector, with no other input
 other_columns: auto  # infer: use them all, each by its values; ignore; auto: infer if there is no text
 label_column: null
+label_columns: null  # instead, a column of 0 and 1 for each label
 id_column: null
 label_separator: null  # none keeps a cell whole
 label_prefix: null  # null: __label__
 index_base: null  # the first feature id; null: 0
+check_labels: true  # false: labels that look misread get a warning, and are not refused
 
 # Validation.
 val_fraction: 0.05
@@ -48,5 +51,6 @@ start_weight: auto  # how many more times a text's first word counts; auto: 3
 # Sparse features.
 idf: auto  # auto: when the values are counts
 normalize: true
+renumber_ids: auto  # only ids in use get a feature; auto: when most are not in use, as with hashed ids
 
 cache: true

@@ -175,7 +175,7 @@ def test_a_mistake_gets_a_message(options, message):
 def test_the_config_offers_every_option():
     config = yaml.safe_load((SAMPLES.parents[1] / "conf/data/files.yaml").read_text(encoding="utf-8"))
     options = {field.name for group in (ReadOptions, SplitOptions, FeatureOptions) for field in fields(group)}
-    assert options - set(config) == {"labels_file"}
+    assert options - set(config) == {"labels_file", "found"}
 
 
 def test_reading_does_not_import_torch():

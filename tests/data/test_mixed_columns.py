@@ -49,6 +49,10 @@ def saved(folder, frame, suffix="csv", name="rows"):
     return path
 
 
+def roles(dataset):
+    return {option: names for option, names in dataset.featurizer.read_options.items() if option != "found"}
+
+
 def features(featurizer, X):
     return matrix(featurizer.transform(model_inputs(featurizer, X)).bags, featurizer.num_features)
 
@@ -70,7 +74,7 @@ def test_files_and_frames_give_the_same_dataset_and_answers(tmp_path, suffix, op
     X, y = products()
     path = saved(tmp_path, X.assign(label=y, id=range(len(y))), suffix)
     dataset, cached = (load_files(path, test=path, **options) for _ in range(2))
-    assert (dataset.kind, dataset.featurizer.read_options, dataset.test.texts[0]) == ("sparse", ROLES, X.title[0])
+    assert (dataset.kind, roles(dataset), dataset.test.texts[0]) == ("sparse", ROLES, X.title[0])
     expected = matrix(dataset.test.features.bags, dataset.num_features)
     for table in (X, X[X.columns[::-1]], pl.from_pandas(X), pa.table(X), X.to_dict("records"), X.convert_dtypes()):
         assert from_arrays(table, y, test=(table, y)).fingerprint == dataset.fingerprint
@@ -133,7 +137,7 @@ def test_roles_follow_from_all_the_values_in_any_order_and_can_be_stated(tmp_pat
     }
     for table in (X, X[::-1]):
         in_memory, in_file = from_arrays(table, rows % 2), load_files(saved(tmp_path, table.assign(label=rows % 2)))
-        assert in_memory.featurizer.read_options == in_file.featurizer.read_options == expected
+        assert roles(in_memory) == roles(in_file) == expected
         assert in_memory.fingerprint == in_file.fingerprint
     stated = from_arrays(X.astype({"late": "category"}), rows % 2, category_columns="id,name").featurizer
     assert stated.read_options["category_columns"] == ["id", "name", "city", "postcode", "late"]
@@ -142,7 +146,7 @@ def test_roles_follow_from_all_the_values_in_any_order_and_can_be_stated(tmp_pat
 def test_a_json_key_that_first_appears_late_is_used(tmp_path):
     records = [{"a": row % 5, "b": "x", "label": row % 2} for row in range(2100)] + [{"a": 1, "c": 2.5, "label": 0}]
     dataset = load_files(write(tmp_path, "\n".join(map(json.dumps, records)), "rows.jsonl"))
-    assert dataset.featurizer.read_options == {"category_columns": ["b"], "number_columns": ["a", "c"]}
+    assert roles(dataset) == {"category_columns": ["b"], "number_columns": ["a", "c"]}
 
 
 @pytest.mark.parametrize("options", [{}, {"number_columns": "price"}])

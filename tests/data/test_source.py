@@ -23,7 +23,6 @@ SAVED_AS = {
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "blank lines at the end": lambda text: (text + "\n \n").encode(),
-    "coloured": lambda text: ("\x1b[32m" + text.replace("\n", "\x1b[0m\n")).encode(),
 }
 
 

@@ -14,19 +14,17 @@ from topk_train.data.featurizers.base import Featurizer
 from topk_train.data.featurizers.dense import DenseFeaturizer
 from topk_train.data.featurizers.sparse import SparseFeaturizer
 from topk_train.data.limits import MAX_DENSE_WIDTH, MAX_FEATURES
-from topk_train.data.raw_rows import LARGEST_VALUE
 from topk_train.data.reading.cells import is_missing
-from topk_train.data.reading.formats.columns import ID_NAMES, VECTOR_NAMES, ColumnFinder, listed, plain_name
-from topk_train.data.reading.frames import Frame, is_series, plain_values
-from topk_train.data.reading.options import ReadOptions
+from topk_train.data.reading.formats.arrays import sparse_matrix_rows
+from topk_train.data.reading.formats.columns import ID_NAMES, VECTOR_NAMES, ColumnFinder, listed
+from topk_train.data.reading.frames import Frame, is_series, plain_name, plain_values
+from topk_train.data.reading.options import TEXT_KINDS, ReadOptions
 from topk_train.data.reading.roles import infer_roles, joined_texts, read_columns
 from topk_train.data.tensor_rows import TensorRows, to_numpy
 from topk_train.data.texts import Texts
 from topk_train.errors import RowError, UserError
-from topk_train.ragged import Ragged
 
 _NAME = "the inputs"
-_TEXT_KINDS = ("text", "hf_tokens", "hf_embedding")
 _READY = (SparseRows, ColumnRows, TensorRows, Texts)  # These have been read and checked already.
 
 
@@ -92,15 +90,7 @@ def _sparse_rows(matrix: Any) -> SparseRows:
     from scipy import sparse
 
     _check_matrix(matrix, MAX_FEATURES)
-    matrix = sparse.csr_array(matrix if is_sparse_matrix(matrix) else _dense_rows(matrix))
-    with np.errstate(over="ignore"):
-        values = matrix.data.astype(np.float32)
-    if not (is_finite := np.abs(values) <= LARGEST_VALUE).all():
-        entry = is_finite.argmin()
-        row = np.searchsorted(matrix.indptr, entry, side="right") - 1
-        raise RowError(row, f"it holds {matrix.data[entry]}; no value may be NaN, infinite or beyond float32")
-    rows = Ragged(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), values)
-    return SparseRows(rows, 0, matrix.shape[1])
+    return sparse_matrix_rows(sparse.csr_array(matrix if is_sparse_matrix(matrix) else _dense_rows(matrix)))
 
 
 def _dense_rows(rows: np.ndarray | list[Any]) -> np.ndarray:
@@ -131,11 +121,8 @@ def _vector_column(frame: Frame, options: ReadOptions) -> str | None:
 
 
 def _check_records(frame: Frame, names: Sequence[str]) -> None:
-    """Refuse a record that has other keys but none of the model's columns. It would get the answer of an empty row."""
-    wanted = set(map(plain_name, names))
-    for row, record in enumerate(frame.records or ()):
-        if record and record.keys().isdisjoint(names) and wanted.isdisjoint(plain_name(str(key)) for key in record):
-            raise RowError(row, f"the record has no {listed(names, ' or ')}; add it, as null if it is missing")
+    if frame.records is not None and (row := frame.first_without(names)) is not None:
+        raise RowError(row, f"the record has no {listed(names, ' or ')}; add it, as null if it is missing")
 
 
 def checked_rows(rows: Any, index_base: int = 0) -> RawInputs:
@@ -174,7 +161,8 @@ def training_inputs(X: Any, options: ReadOptions, key_column: str | None) -> tup
             raise UserError(f"the column of vectors {name!r} cannot be mixed with {listed(unused)}; pass it alone")
         # It is remembered as it is for a file, where text_columns can also name a column of vectors.
         return checked_rows(rows.cells(name)), replace(options, text_columns=[name])
-    options = infer_roles(rows, options, _NAME, skipped)
+    stated = ColumnFinder(skipped, _NAME).usual(options.input_columns)
+    options = infer_roles([*others.columns, *stated], [rows], options, _NAME)
     return read_columns(rows, options, _NAME), options
 
 
@@ -198,7 +186,7 @@ def _for_text_model(rows: Any, options: ReadOptions) -> Any:
     if len(rows.columns) == 1 and (len(wanted) < 2 or not finder.usual(wanted)):
         return joined_texts(rows, list(rows.columns))
     taken = finder.usual([options.label_column or "", *([options.id_column] if options.id_column else ID_NAMES)])
-    if names := finder.all_stated(options, "text_columns") or finder.found_inputs(taken):
+    if names := finder.all_stated(options, "text_columns") or finder.found_inputs(options, taken):
         _check_records(rows, names)
         return joined_texts(rows, names)
     raise finder.no_text()
@@ -232,7 +220,7 @@ def inputs_of_kind(X: Any, kind: str, options: ReadOptions, width: int | None = 
     """`X` for a featuriser of this kind, with the columns that `options` names. `width` is a dense featuriser's."""
     if isinstance(X, _READY):
         return X
-    if kind not in (*_TEXT_KINDS, "sparse", "dense", "columns"):
+    if kind not in (*TEXT_KINDS, "sparse", "dense", "columns"):
         rows = as_rows(X, _NAME)
         if isinstance(rows, Frame) and len(rows.columns) != 1:
             raise UserError(f"this model takes one column of inputs, but got {listed(list(rows.columns))}")
@@ -271,7 +259,7 @@ def model_inputs(featurizer: Featurizer, X: Any) -> Any:
     """
     if type(X) is list and X:  # A server's single rows should not pay for the general case.
         first = X[0]
-        if featurizer.kind in _TEXT_KINDS and type(first) is str:
+        if featurizer.kind in TEXT_KINDS and type(first) is str:
             return _texts(X)
         if featurizer.kind in ("dense", "tensor") and type(first) is list:
             return X

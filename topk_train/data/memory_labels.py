@@ -1,6 +1,5 @@
 """Reads labels that are held in memory, in the forms that scikit-learn users know."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +12,11 @@ from topk_train.data.chunk import LabelRows
 from topk_train.data.limits import MAX_LABELS
 from topk_train.data.memory_inputs import as_rows, is_sparse_matrix
 from topk_train.data.reading.cells import is_missing
-from topk_train.data.reading.formats.label_cells import clean_name
+from topk_train.data.reading.formats.label_cells import name_of
 from topk_train.data.reading.frames import Frame, plain_values
 from topk_train.data.rows import keep_entries, offsets_of
 from topk_train.errors import UserError
 from topk_train.ragged import Ragged
-
-logger = logging.getLogger(__name__)
 
 _COLLECTIONS = (list, tuple, set, frozenset, np.ndarray)
 
@@ -48,21 +45,11 @@ def label_name(value: Any) -> str:
     >>> label_name(3), label_name(3.0), label_name(" tea"), label_name(True), label_name(None)
     ('3', '3', 'tea', 'true', '')
     """
-    if is_missing(value):
-        return ""
     value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, str):
-        return clean_name(value)
-    if isinstance(value, int):
-        return str(value).lower()
-    if not isinstance(value, float):
-        raise UserError(f"Unknown label type: a label must be a string, a whole number or a bool; got {value!r:.60}")
-    if not value.is_integer():
-        raise UserError(
-            f"Unknown label type: {value!r} is continuous, and a label must be a string, a whole number or a bool; "
-            "round the values into classes, or turn them into strings"
-        )
-    return str(int(value))
+    if not (is_missing(value) or isinstance(value, str | int) or (isinstance(value, float) and value.is_integer())):
+        kind = f"{value!r:.60}" + " is continuous" * isinstance(value, float)
+        raise UserError(f"Unknown label type: {kind}; a label must be a string, a whole number or a bool")
+    return name_of(value)
 
 
 def _name_classes(values: Iterable[Any]) -> tuple[list[str], dict[str, Any]]:
@@ -92,8 +79,9 @@ def _from_cells(cells: Sequence[Any]) -> Labels:
     names, classes = _name_classes(value for _, value in places)
     id_of_name = dict(zip(classes, count()))
     ids = np.array([id_of_name.get(name, -1) for name in names], np.int32)[entries]
-    if has_lists and classes.keys() == {"0", "1"} and np.diff(offsets).min() > 2:
-        logger.warning("y is a list of lists, so its labels are 0 and 1. If it is a 0/1 matrix, pass np.array(y)")
+    widths = set(np.diff(offsets).tolist()) if classes.keys() in ({"0", "1"}, {"false", "true"}) else ()
+    if len(widths) == 1 and max(widths) > 2:  # As lists of labels, these would repeat a label in every row.
+        return read_labels(np.isin(ids, [id_of_name.get("1", -2), id_of_name.get("true", -2)]).reshape(len(cells), -1))
     label_rows = LabelRows(keep_entries(Ragged(offsets, ids), ids >= 0), list(classes))
     return Labels("lists" if has_lists else "single", label_rows, classes)
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from topk_train.data.dataset import Dataset, Split
+from topk_train.data.reading.label_checks import Doubt, label_doubts
+from topk_train.data.spool import row_blocks
 
 logger = logging.getLogger(__name__)
 
@@ -16,16 +18,17 @@ _HEADINGS = ("rows", "labels/row", "unlabelled", "empty", "unseen labels")
 
 def _figures(split: Split, dataset: Dataset) -> tuple[str, ...]:
     bags, dense = split.features.bags, split.features.dense
-    empty = 0  # The rows of a torch dataset are not fetched for this.
+    empty = unlabelled = 0  # The rows of a torch dataset are not fetched for this.
     if bags is not None:
-        empty = (bags.lengths == 0).sum()
+        empty = sum(int(np.count_nonzero(block.lengths == 0)) for block in row_blocks(bags))
     elif isinstance(dense, np.ndarray):
-        empty = len(split) - dense.any(axis=1).sum()
-    used = np.unique(split.labels.ids)
-    seen = np.count_nonzero(dataset.label_counts[used[used < dataset.num_labels]])
+        empty = len(split) - sum(block.any(axis=1).sum() for block in row_blocks(dense))
+    is_seen, unseen = np.append(dataset.label_counts > 0, False), set()
+    for labels in row_blocks(split.labels):
+        unlabelled += int(np.count_nonzero(labels.lengths == 0))
+        unseen.update(labels.ids[~is_seen[np.minimum(labels.ids, dataset.num_labels)]].tolist())
     per_row = len(split.labels.ids) / max(1, len(split))
-    unlabelled = (split.labels.lengths == 0).sum()
-    return f"{len(split):,}", f"{per_row:.2f}", f"{unlabelled:,}", f"{empty:,}", f"{len(used) - seen:,}"
+    return f"{len(split):,}", f"{per_row:.2f}", f"{unlabelled:,}", f"{empty:,}", f"{len(unseen):,}"
 
 
 def summarize(dataset: Dataset) -> str:
@@ -43,6 +46,19 @@ def summarize(dataset: Dataset) -> str:
     return "\n".join(lines)
 
 
+def preview(dataset: Dataset, rows: int = 3, labels: int = 8) -> str:
+    """A few training rows as they were understood, and the commonest labels."""
+    train, counts, names = dataset.train, dataset.label_counts, dataset.label_names or range(dataset.num_labels)
+    lines = []
+    for row in np.unique(np.linspace(0, len(train) - 1, min(rows, len(train)), dtype=int)).tolist():
+        bags, own = train.features.bags, [names[label] for label in train.labels.row(row)[:20]]
+        shown = f"{dataset.kind} input" if bags is None else f"{len(bags.row(row))} features"
+        lines.append(f"  {shown if train.texts is None else repr(train.texts[row][:70])} -> {own!r:.200}")
+    top = sorted(np.argpartition(-counts, min(labels, len(counts)) - 1)[:labels], key=lambda one: (-counts[one], one))
+    commonest = (f"{names[label]!r:.40} ({counts[label]:,})" for label in top)
+    return "\n".join(["Some rows, and their labels:", *lines, f"The commonest labels: {', '.join(commonest)}"])
+
+
 def _alike(names: Sequence[str]) -> tuple[str, str] | None:
     """Two names that differ only in case, width or a final full stop."""
     seen: dict[str, str] = {}
@@ -53,29 +69,19 @@ def _alike(names: Sequence[str]) -> tuple[str, str] | None:
     return None
 
 
-def doubts(dataset: Dataset) -> list[str]:
-    """Signs that a file was read in another way than its owner meant."""
-    found = []
-    names, counts = dataset.label_names, dataset.label_counts
-    if names is not None and len(dataset.train) >= 50 and dataset.train.labels.lengths.max() == 1:
-        spaced = [name for name in names[:1000] if " " in name]
-        labels_seldom_repeat = np.count_nonzero(counts) > len(dataset.train) / 2
-        if labels_seldom_repeat and len(spaced) > len(names[:1000]) / 2:
-            found.append(f"Most rows have a label of their own, such as {spaced[0]!r}. If spaces separate labels, "
-                         "set label_separator=space")  # fmt: skip
+def doubts(dataset: Dataset, of_labels: Sequence[Doubt] | None = None) -> list[str]:
+    """Signs that a file was read in another way than its owner meant. `of_labels` saves checking the labels again."""
+    found = [doubt.message for doubt in (label_doubts(dataset) if of_labels is None else of_labels)]
+    names = dataset.label_names
     if names is not None and (alike := _alike(names[:_COMPARED_NAMES])):
         found.append(f"{alike[0]!r} and {alike[1]!r} count as two labels. If they are one, spell them alike")
     if dataset.test is not None and not (dataset.test.labels.ids < dataset.num_labels).any():
         found.append("No label of the test rows is among the training labels. Check that the files spell them alike")
-    bags = dataset.train.features.bags
-    if bags is not None and dataset.num_features > max(1_000_000, 10 * len(bags.ids)):
-        found.append(f"The feature ids reach {dataset.num_features:,}, and few of them are in use. Each id below the "
-                     "largest takes a row of the model, so renumber them to save memory")  # fmt: skip
     return found
 
 
-def log_summary(dataset: Dataset) -> None:
-    """Log `summarize`, and a warning for each of `doubts`."""
-    logger.info("%s", summarize(dataset))
-    for doubt in doubts(dataset):
+def log_summary(dataset: Dataset, of_labels: Sequence[Doubt] | None = None) -> None:
+    """Log `summarize` and `preview`, and a warning for each of `doubts`."""
+    logger.info("%s\n%s", summarize(dataset), preview(dataset))
+    for doubt in doubts(dataset, of_labels):
         logger.warning("%s", doubt)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from topk_train.data.chunk import Chunk, LabelRows
+from topk_train.data.reading.formats.label_cells import clean_name
 from topk_train.data.reading.source import Paths, expand_paths
 from topk_train.data.reading.streams import ReadOptions, numbered_names, read_chunks
 from topk_train.errors import RowError, UserError
@@ -83,6 +84,9 @@ def encode_files(
         chunks = _image_chunks(paths)
     else:
         options, names = options.for_model(model.featurizer), numbered_names(model.featurizer, model.label_names)
+        if need_labels and model.label_names and model.label_names[0].startswith("<"):
+            # An older model may know a URI with its angle brackets, which reading now takes off.
+            options = options.noting(label_ids={clean_name(name): name for name in model.label_names})
         chunks = read_chunks(paths, options, chunk_rows=chunk_rows, need_labels=need_labels, label_names=names)
     first_row = 0
     for chunk in chunks:

@@ -51,7 +51,7 @@ def test_chunks_keep_order_and_ids(tmp_path):
         ("[" * 100_000, "line 2: not valid JSON"),
         ("17", "line 2: expected an object"),
         ('{"txt": "b", "labels": ["y"]}', "line 2: the record has no 'text'"),
-        ('{"text": "b", "labels": [{"name": "y"}]}', "line 2, 'labels': a label must be a string or a number"),
+        ('{"text": "b", "labels": [["y"]]}', "line 2, 'labels': a label must be a string, a number"),
         ('{"text": [1, 2], "labels": ["y"]}', "line 2, 'text': expected text"),
     ],
     ids=range(6),

@@ -16,11 +16,9 @@ def test_a_file_without_prefixes_is_refused(tmp_path, format):
         rows_of(write(tmp_path, "tea green leaf\n"), format=format)
 
 
-def test_comma_joined_labels_follow_the_format_with_a_warning(tmp_path, caplog):
+def test_comma_joined_labels_follow_the_format(tmp_path):
     path = write(tmp_path, "__label__tea,hot green leaf\n__label__tea,cold iced leaf\n")
     assert [labels for _, labels in rows_of(path)] == [["tea,hot"], ["tea,cold"]]
-    assert caplog.text.count("Several labels are written") == 1
-    assert "__label__tea __label__hot" in caplog.text
     assert rows_of(path, label_separator=",")[0][1] == ["tea", "hot"]
 
 

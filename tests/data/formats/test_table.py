@@ -18,7 +18,7 @@ ROWS = [("green, leaf", ["tea", "hot"]), ("pen", ["ink"])]
         "Labels ; TEXT\ntea,hot;green, leaf\nink;pen\n",
         "sep=;\ntext;tags\ngreen, leaf;tea|hot\npen;ink\n",
         "text\tlabels\ngreen, leaf\ttea; hot\n\t\npen\tink\n",
-        'Export of May,,\n\n,text,labels\n0, "green, leaf" ,tea|hot\n,,\n1,pen,ink,\n',
+        'Export of May,,\n\n,text,labels\n0,"green, leaf",tea|hot\n,,\n1,pen,ink\n',
         'text,labels\n"green, leaf","[\'tea\', \'hot\']"\ntext,labels\npen,"[""ink""]"\n',
         "text,labels\n\"green, leaf\",['tea' 'hot']\npen,['ink']\n",
         '```csv\ntext,labels\n"green, leaf","tea,hot,tea,"\npen,ink\n```\n',

@@ -1,8 +1,13 @@
-"""One view of tables held in memory: pandas, polars, Arrow, and lists of records. It imports none of these."""
+"""`Frame`: a batch of rows by column, which every table becomes, from a file or from memory.
 
+A file's columns are Arrow arrays. Columns from memory, and those that Arrow cannot hold as written, stay as they are,
+because `pyarrow.array` imports pandas.
+"""
+
+import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Self
 
@@ -34,8 +39,21 @@ def plain_values(column: Any) -> np.ndarray | list[Any]:
     if "polars" in libraries:
         is_numeric = column.dtype.is_integer() or column.dtype.is_float()
         return column.to_numpy() if is_numeric and not column.null_count() else column.to_list()
-    is_numeric = str(column.type).startswith(("int", "uint", "float", "double"))
-    return column.to_numpy(zero_copy_only=False) if is_numeric and not column.null_count else column.to_pylist()
+    values = column.to_pylist(maps_as_pydicts="strict") if "map<" in str(column.type) else column.to_pylist()
+    is_numeric = str(column.type).startswith(("int", "float", "double")) and not column.null_count
+    return np.array(values) if is_numeric else values  # Arrow's own `to_numpy` imports pandas.
+
+
+def plain_name(name: str) -> str:
+    """A column's name without the case, spacing and marks that people vary."""
+    return re.sub(r"[\s_-]+", "_", name.casefold().strip().strip("#*:\ufeff\u200b").strip())
+
+
+def by_plain_name(names: Iterable[str]) -> dict[str, list[str]]:
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(plain_name(name), []).append(name)
+    return spellings
 
 
 def _by_name(keys: Sequence[Any]) -> dict[str, Any]:
@@ -78,48 +96,61 @@ class Frame:
         return cls({name: table[key] for name, key in _by_name(keys).items()}, len(table))
 
     @classmethod
-    def from_records(cls, records: Sequence[Any]) -> Self:
+    def from_arrow(cls, batch: Any, locate: Callable[[int], str], is_typed: bool = True) -> Self:
+        return cls(dict(zip(batch.schema.names, batch.columns, strict=True)), batch.num_rows, locate, is_typed)
+
+    @classmethod
+    def from_records(cls, records: Sequence[Any], locate: Callable[[int], str] = "row {}".format) -> Self:
         """Dicts of column to value as a `Frame`, with its columns sorted. A key that a record lacks is None."""
-        for row, record in enumerate(records):
+        for row, record in enumerate(() if set(map(type, records)) == {dict} else records):
             if not isinstance(record, Mapping):
                 raise RowError(row, f"expected a record of columns, like the other rows, but got {record!r:.60}")
         keys = sorted(set(chain.from_iterable(records)), key=str)
         if len(keys) > MAX_RECORD_KEYS:
             raise UserError(
-                f"the records have {len(keys):,} different keys, and the limit is {MAX_RECORD_KEYS:,}; "
+                f"{locate(0)}: the records have {len(keys):,} different keys, and the limit is {MAX_RECORD_KEYS:,}; "
                 "give so many features as a sparse matrix or an array"
             )
         columns = {name: [record.get(key) for record in records] for name, key in _by_name(keys).items()}
-        return cls(columns, len(records), records=records)
+        return cls(columns, len(records), locate, records=records)
 
-    @classmethod
-    def join(cls, parts: Sequence["Frame"]) -> Self:
-        """The rows of all `parts`, whose columns are lists. A column that a part lacks is None there."""
-        names = dict.fromkeys(name for part in parts for name in part.columns)
-        columns = {
-            name: [cell for part in parts for cell in part.columns.get(name) or [None] * len(part)] for name in names
-        }
-        places = [(part.locate, len(part)) for part in parts]
+    def with_columns(self, names: Sequence[str]) -> Self:
+        """The frame with these keys of records, however each record spells them. One that none has is all None."""
+        if self.records is None and self.columns.keys() >= set(names):
+            return self
+        spellings, columns = by_plain_name(self.columns), {}
+        for name in names:
+            found = [self.cells(key) for key in spellings.get(plain_name(name), ())] or [[None] * len(self)]
+            merged = (next((cell for cell in row if cell is not None), None) for row in zip(*found, strict=True))
+            columns[name] = found[0] if len(found) == 1 else list(merged)
+        return replace(self, columns=columns)
 
-        def locate(row: int) -> str:
-            for locate_in_part, size in places:
-                if row < size:
-                    return locate_in_part(row)
-                row -= size
-            raise IndexError(row)
-
-        return cls(columns, sum(map(len, parts)), locate, all(part.is_typed for part in parts))
+    def first_without(self, names: Sequence[str]) -> int | None:
+        """The first record that has keys but none of `names`. It would get the answer of an empty row."""
+        wanted = set(map(plain_name, names))
+        if self.records is None:
+            return 0 if wanted.isdisjoint(map(plain_name, self.columns)) else None
+        for row, record in enumerate(self.records):
+            if record and record.keys().isdisjoint(names) and wanted.isdisjoint(plain_name(str(key)) for key in record):
+                return row
+        return None
 
     def cells(self, name: str) -> list[Any]:
         """A column as a list of Python values."""
         values = plain_values(self.columns[name])
         return values.tolist() if isinstance(values, np.ndarray) else values
 
+    def to_records(self) -> list[dict[str, Any]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*map(self.cells, self.columns), strict=True)]
+
     def is_categorical(self, name: str) -> bool:
         """Whether the column's own type says that it holds categories."""
         column = self.columns[name]
         column_type = column.dtype if hasattr(column, "dtype") else getattr(column, "type", "")
         return str(column_type).lower().startswith(("categor", "enum", "dictionary"))
+
+    def error(self, row: int, name: str, cause: object) -> UserError:
+        return UserError(f"{self.locate(row)}, {name!r}: {cause}")
 
     def convert(self, name: str, convert: Callable[[Any], Any]) -> list[Any]:
         """`convert` of each cell of a column. Its `ValueError` becomes a message with the row and the column."""
@@ -128,5 +159,5 @@ class Frame:
             for cell in self.cells(name):
                 converted.append(convert(cell))
         except ValueError as error:
-            raise UserError(f"{self.locate(len(converted))}, {name!r}: {error}") from None
+            raise self.error(len(converted), name, error) from None
         return converted

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -11,20 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from topk_train.data.chunk import LabelRows, SparseRows
-from topk_train.data.reading.formats import arrays, json_records, parquet, sparse_lines, table
-from topk_train.data.reading.formats.columns import TEXT_NAMES, plain_name
-from topk_train.data.reading.formats.detect import binary_format, json_format
-from topk_train.data.reading.formats.label_cells import LabelCells, clean_name
+from topk_train.data.chunk import LabelRows, SparseRows, no_labels
+from topk_train.data.reading.formats import arrays, json_records, sparse_lines, table
+from topk_train.data.reading.formats.columns import TEXT_NAMES
+from topk_train.data.reading.formats.detect import TABLES, binary_format, json_format
+from topk_train.data.reading.formats.label_cells import KEY_NAMES, LabelCells, clean_name, marked_rows
+from topk_train.data.reading.frames import Frame, plain_name
 from topk_train.data.reading.options import ReadOptions, Request
 from topk_train.data.reading.source import Source, expand_paths, open_source
-from topk_train.data.rows import join_rows, keep_entries, offsets_of
+from topk_train.data.rows import join_rows, keep_entries
 from topk_train.errors import UserError
 from topk_train.ragged import Ragged
 
 logger = logging.getLogger(__name__)
 
-_NAME_COLUMNS = ("label", "uid", "name", "id", "tag", "category", "class")
+_TITLE = re.compile(r"(pref_?)?(label|name)(_[a-z]{2,3}(_[a-z]+)?)?")  # such as label_en
 # How PECOS and the Extreme Classification Repository name a file of inputs, and the file of its labels.
 _COMPANIONS = (
     (r"^(.*)_X_Xf\.", r"\1_X_Y."),
@@ -42,6 +43,7 @@ class LabelList:
     texts: list[str]
     names: list[str] | None = None
     names_are_numbered: bool = False  # whether label number i means `names[i]`
+    ids: list[str] | None = None  # what rows may call each label instead
 
 
 def _one_file(path: str | Path) -> Path:
@@ -51,31 +53,37 @@ def _one_file(path: str | Path) -> Path:
     return paths[0]
 
 
-def _records(source: Source) -> list[Mapping[str, Any]] | None:
-    """The records of a JSON, Parquet, CSV or TSV file, or None for plain lines."""
-    if binary_format(source) == "parquet":
-        with parquet.open_parquet(source) as file:
-            return [record for _, record in chain.from_iterable(parquet.batches(file))]
-    if name := json_format(source):
+def _records(source: Source) -> list[dict[str, Any]] | None:
+    """The records of a table, or None for plain lines."""
+    name, options = binary_format(source) or json_format(source), ReadOptions()
+    if name in ("json", "jsonl"):
         return [record for _, record, _ in json_records.records(source, name == "json")]
-    if source.extension in (".csv", ".tsv"):
-        layout = table.find_layout(source, Request(ReadOptions(), need_labels=False))
-        if not set(map(plain_name, layout.names)).isdisjoint(_NAME_COLUMNS + TEXT_NAMES):
-            return [record for _, record, _ in table.records(source, layout)]
+    if name in TABLES or source.extension in (".csv", ".tsv"):
+        header = [] if name else table.find_layout(source, Request(options, False)).names
+        if name or not set(map(plain_name, header)).isdisjoint(KEY_NAMES + TEXT_NAMES):
+            request = Request(ReadOptions(text_columns=[*KEY_NAMES, *TEXT_NAMES]), need_labels=True)
+            return list(chain.from_iterable(map(Frame.to_records, TABLES[name or "csv"](source, request).frames())))
     return None
 
 
-def _from_records(records: list[Mapping[str, Any]], source: Source) -> LabelList:
-    keys = {plain_name(key): key for record in records[:1000] for key in record}
-    name_column = next((keys[name] for name in _NAME_COLUMNS if name in keys), None)
-    text_columns = [keys[name] for name in ("name", *TEXT_NAMES) if name in keys and keys[name] != name_column]
-    if name_column is None and not text_columns:
+def _from_records(records: list[dict[str, Any]], source: Source) -> tuple[LabelList, list[str] | None]:
+    """The list, and if its names are ids with a title beside them, the titles."""
+    keys = {plain_name(key): key for key in dict.fromkeys(chain.from_iterable(records))}
+    name_key = next((name for name in KEY_NAMES if name in keys), None)
+    titles = [key for key in keys if _TITLE.fullmatch(key) and key != name_key]
+    text_keys = titles + [name for name in TEXT_NAMES if name in keys]
+    if name_key is None and not text_keys:
         raise source.error(None, f"expected the columns label and text, but found {', '.join(keys.values()):.200}")
-    texts = [" ".join(str(record[key]).strip() for key in text_columns if record.get(key)) for record in records]
-    if name_column is None:
-        return LabelList(texts)
-    names = [clean_name(str(record.get(name_column, ""))) for record in records]
-    return LabelList(texts, names, plain_name(name_column) == "uid" or not all(map(str.isdecimal, names)))
+
+    def column(key: str) -> list[str]:
+        return ["" if (cell := record.get(keys[key])) is None else clean_name(str(cell)) for record in records]
+
+    texts = [" ".join(filter(None, cells)) for cells in zip([""] * len(records), *map(column, text_keys), strict=True)]
+    if name_key is None:
+        return LabelList(texts), None
+    names, ids = column(name_key), column("id") if "id" in keys and name_key in ("label", "name") else None
+    listed = LabelList(texts, names, name_key == "uid" or not all(map(str.isdecimal, names)), ids)
+    return listed, column(titles[0]) if titles and name_key in ("uri", "id") else None
 
 
 def _plain_lines(source: Source) -> list[str]:
@@ -100,34 +108,45 @@ def made_distinct(names: list[str], path: object) -> list[str]:
     return distinct
 
 
-def read_label_names(path: str | Path, encoding: str | None = None) -> list[str]:
-    """The names of label 0, 1, …: one a line, or the `label`, `uid` or `name` of each record."""
+def names_by_id(ids: list[str] | None, names: list[str]) -> dict[str, str]:
+    """The name of each id, unless the ids only count the names from 0."""
+    return {} if ids in (None, list(map(str, range(len(names))))) else dict(zip(ids or (), names, strict=True))
+
+
+def read_vocabulary(path: str | Path, encoding: str | None = None) -> tuple[list[str], dict[str, str]]:
+    """The names of label 0, 1, …, and of each id if the file has ids: from lines, id<tab>name, or records."""
     with open_source(_one_file(path), encoding) as source:
         if (records := _records(source)) is not None:
-            listed = _from_records(records, source)
-            names = listed.names or listed.texts
+            listed, titles = _from_records(records, source)
+            names, ids = (titles, listed.names) if titles else (listed.names or listed.texts, listed.ids)
         else:
-            names = _plain_lines(source)
-            if all(line.startswith(f"{number}\t") for number, line in enumerate(names)):
-                names = [line.partition("\t")[2] for line in names]
+            names, ids = _plain_lines(source), None
+            if all("\t" in line for line in names if line.strip()):
+                cells = [line.split("\t") for line in names if line.strip()]
+                names, ids = [row[1] for row in cells], [clean_name(row[0]) for row in cells]
     if not names:
         raise source.error(None, "the file names no labels; write one name a line")
-    return made_distinct(list(map(clean_name, names)), path)
+    names = made_distinct(list(map(clean_name, names)), path)
+    return names, names_by_id(ids, names)
+
+
+def read_label_names(path: str | Path, encoding: str | None = None) -> list[str]:
+    """The names of label 0, 1, …."""
+    return read_vocabulary(path, encoding)[0]
 
 
 def read_label_texts(path: str | Path, encoding: str | None = None) -> LabelList:
     """One text a line, in the labels' order; or name<tab>text; or records with a name and a text."""
     with open_source(_one_file(path), encoding) as source:
         if (records := _records(source)) is not None:
-            return _from_records(records, source)
+            return _from_records(records, source)[0]
         lines = _plain_lines(source)
     if not lines:
         raise source.error(None, "the file holds no label texts; write one a line")
     if not all("\t" in line for line in lines if line.strip()):
         return LabelList(list(map(str.strip, lines)))
-    return _from_records(
-        [dict(zip(("label", "text"), line.split("\t", 1), strict=True)) for line in lines if line.strip()], source
-    )
+    pairs = [dict(zip(("label", "text"), line.split("\t", 1), strict=True)) for line in lines if line.strip()]
+    return _from_records(pairs, source)[0]
 
 
 def find_companion(path: Path) -> Path | None:
@@ -144,8 +163,7 @@ def _from_matrix(matrix: SparseRows) -> LabelRows:
 
 def _from_array(array: np.ndarray, source: Source, cells: LabelCells) -> LabelRows:
     if array.ndim == 2 and array.shape[1] > 1 and array.dtype.kind in "biuf" and np.isin(array, (0, 1)).all():
-        ids = np.nonzero(array)[1].astype(np.int32)
-        return LabelRows(Ragged(offsets_of(np.count_nonzero(array, axis=1)), ids), declared=array.shape[1])
+        return marked_rows(array)
     is_whole = array.dtype.kind in "biuU" or (array.dtype.kind == "f" and np.array_equal(array, np.floor(array)))
     if array.shape[1:] not in ((), (1,)) or array.ndim == 0 or not is_whole:
         expected = "one whole number or string per row, or a matrix of 0 and 1 with one column per label"
@@ -165,12 +183,16 @@ def read_row_labels(path: str | Path, request: Request) -> LabelRows:
         if head and sparse_lines.HEADER.fullmatch(head[0]) and any(":" in line for line in head):
             parts: list[Any] = [chunk.inputs for chunk in sparse_lines.read_xmc(source, Request(ReadOptions(), False))]
             return _from_matrix(SparseRows(join_rows([part.rows for part in parts]), 0, parts[0].width))
-        lines = [line for _, line in source.lines()]
-        cells.settle_separator(lines)
-        try:
-            return LabelRows.of(list(map(cells.names, lines)))
-        except ValueError as error:
-            raise source.error(None, str(error)) from None
+        for frame in _line_frames(source):
+            cells.observe(frame, "labels")
+        cells.settle()
+        return LabelRows.join([no_labels(0), *(cells.rows(frame, "labels") for frame in _line_frames(source))])
+
+
+def _line_frames(source: Source) -> Iterator[Frame]:
+    for first, data in source.blocks():
+        lines = source.split_block(first, data)
+        yield Frame({"labels": lines}, len(lines), lambda row, first=first: f"{source.path}, line {first + row}")  # type: ignore[misc]
 
 
 def _pairs(source: Source) -> Iterator[tuple[int, int]]:

@@ -5,9 +5,11 @@ import codecs
 import glob
 import gzip
 import io
+import json
 import lzma
 import os
 import re
+import shutil
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -15,176 +17,163 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import IO, Any, TypeAlias
 
-from topk_train.data.featurizers.words import COLOUR_CODES
 from topk_train.data.limits import MAX_LINE_BYTES
 from topk_train.errors import UserError
 
 Paths: TypeAlias = str | os.PathLike | Iterable[str | os.PathLike]
 
-HEAD_BYTES = 1 << 16
-BLOCK_BYTES = 1 << 22
+HEAD_BYTES = 1 << 15
+BLOCK_BYTES = 1 << 21
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\x00": lzma.open}
 _DECOMPRESSORS |= {b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)}
-# The mark of UTF-32 begins with that of UTF-16, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
-def expand_paths(paths: Paths) -> list[Path]:
-    """The files that a path, a glob or a list of them names. `-` is standard input."""
+def expand_paths(paths: Paths, folders: bool = False) -> list[Path]:
+    """The files that a path, a glob or a list of them names. `-` is standard input. `folders` admits named folders."""
     found = []
     for pattern in [paths] if isinstance(paths, str | int | float | os.PathLike) else paths:
         name = os.path.expanduser(str(pattern))
-        if os.path.isdir(name):
+        if os.path.isdir(name) and not folders:
             raise UserError(f"{name} is a folder; name a file in it, or several with a glob: {os.path.join(name, '*')}")
-        matches = [name] if name == "-" or os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-        files = [Path(match) for match in matches if not os.path.isdir(match)]
-        if not files:
+        is_literal = name == "-" or os.path.exists(name)
+        matches = [name] if is_literal else [one for one in glob.glob(name, recursive=True) if not os.path.isdir(one)]
+        if not matches:
             raise UserError(f"{name}: no such file" + ("" if os.path.isabs(name) else f" in {os.getcwd()}"))
-        found += files
+        found += map(Path, sorted(matches))
     if not found:
         raise UserError("the list of files is empty; name at least one file")
     return found
 
 
 class _Replayed(io.RawIOBase):
-    """A stream with its first bytes put back, because a pipe cannot seek."""
+    """A pipe from its start again: what has been read so far comes from `copy`, to which the rest is added."""
 
-    def __init__(self, start: bytes, rest: IO[bytes]) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
+    def __init__(self, copy: IO[bytes], pipe: IO[bytes]) -> None:
+        self._copy, self._pipe = copy, pipe
+        copy.seek(0)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return self._start.readinto(buffer) or self._rest.readinto(buffer)  # type: ignore[attr-defined]
+        if not (data := self._copy.read(len(buffer))):
+            self._copy.write(data := self._pipe.read(len(buffer)))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 class Source:
-    """One open file. Its start can be looked at freely; `blocks`, `lines` or `whole` then reads it, once."""
+    """One file, which can be read any number of times. `stream` stands in for a path that cannot be opened again."""
 
-    def __init__(self, path: Path, stream: IO[bytes], encoding: str | None, compressed: bool) -> None:
-        self.path = path
-        self.is_plain_file = not compressed and str(path) != "-" and path.is_file()
-        self._stream = stream
-        self.head = self._read(HEAD_BYTES)
-        self._encoding = self._find_encoding(encoding)
-        self._unread_blocks = self._cut_into_blocks()
-        self._seen_blocks: list[tuple[int, bytes]] = []
+    def __init__(self, path: Path, stream: IO[bytes] | None, encoding: str | None, compressed: bool = False) -> None:
+        self.path, self.encoding, self._pipe, self._decompress = path, encoding, stream, None
+        self.files = ExitStack()  # the temporary copies
+        self._copy = stream and self.temporary_file()
+        self.bytes_read = 0  # by the latest pass over the text
+        start = self._read_head()
+        self._decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
+        self.is_plain_file = not (compressed or stream or self._decompress)
+        self.head = self._read_head() if self._decompress else start
+
+    def _read_head(self) -> bytes:
+        if self.path.is_dir():
+            return b""
+        with self._bytes() as file:
+            return file.read(HEAD_BYTES)
 
     def error(self, line: int | None, message: str) -> UserError:
         return UserError(f"{self.path}{'' if line is None else f', line {line}'}: {message}")
+
+    def temporary_file(self) -> IO[bytes]:
+        return self.files.enter_context(SpooledTemporaryFile(BLOCK_BYTES))
 
     @property
     def extension(self) -> str:
         suffixes = [suffix for suffix in self.path.suffixes if suffix.lower() not in (".gz", ".bz2", ".xz")]
         return suffixes[-1].lower() if suffixes else ""
 
+    @contextmanager
+    def _bytes(self) -> Iterator[IO[bytes]]:
+        try:
+            is_pipe = self._pipe and self._copy
+            with io.BufferedReader(_Replayed(self._copy, self._pipe)) if is_pipe else self.path.open("rb") as file:  # type: ignore[arg-type]
+                yield self._decompress(file) if self._decompress else file
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if getattr(error, "strerror", None):
+                raise self.error(None, f"cannot read the file: {error.strerror}") from None  # type: ignore[union-attr]
+            raise self.error(None, f"the file is damaged or cut short ({error}); copy or download it again") from None
+
+    def _texts(self, size: int) -> Iterator[str]:
+        """The text in pieces of about `size`, which end where a line does unless it is over the limit."""
+        marked = json.detect_encoding(self.head)  # The standard library's reader of byte-order marks.
+        if self.encoding and marked != "utf-8" and codecs.lookup(self.encoding).name[:5] != marked[:5]:
+            raise self.error(1, f"a byte-order mark says {marked}, but encoding={self.encoding}; leave the option out")
+        # A lone \r ends lines only where most do, so that one inside a text cannot shift the rows.
+        newline = None if self.head.count(b"\r") > 2 * self.head.count(b"\n") else "\n"
+        with self._bytes() as file, io.TextIOWrapper(file, self.encoding or marked, "surrogateescape", newline) as text:
+            try:
+                while piece := text.read(size):
+                    piece += text.readline(MAX_LINE_BYTES + 1)
+                    if "\r" in piece:
+                        piece = piece.replace("\r\r\n", "\n").replace("\r\n", "\n")
+                    # Files that were joined with `cat` keep their marks, and DOS programs end a file with Ctrl-Z.
+                    yield piece.removeprefix("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+            except UnicodeError as error:
+                raise self.error(None, f"the file is not {text.encoding} ({error}); set encoding to its own") from None
+
     @cached_property
     def first_lines(self) -> list[str]:
-        """Some whole lines from the start, for telling the format."""
-        size = 0
-        while size < HEAD_BYTES // 8 and (block := next(self._unread_blocks, None)):
-            self._seen_blocks.append(block)
-            size += len(block[1])
-        start = b"".join(data for _, data in self._seen_blocks)
-        return start.decode(errors="replace").split("\n")[:-1][:200]
+        """Some lines from the start, for telling the format."""
+        return next(self._texts(HEAD_BYTES), "").removesuffix("\n").split("\n", 200)[:200]
+
+    def pieces(self) -> Iterator[tuple[int, bytes]]:
+        """As `blocks`, but a line may be of any length, and go on in the next piece."""
+        line, self.bytes_read = 1, 0
+        for text in filter(None, self._texts(BLOCK_BYTES)):
+            try:
+                data = text.encode()
+            except UnicodeEncodeError as error:  # A byte that could not be decoded has become a lone surrogate.
+                fix = "save the file as UTF-8, or name its encoding, such as encoding=cp1252 for a file from Excel"
+                cause = f"byte 0x{ord(text[error.start]) & 0xFF:02x} is not {self.encoding or 'UTF-8'}"
+                raise self.error(line + text.count("\n", 0, error.start), f"{cause}; {fix}") from None
+            self.bytes_read += len(data)
+            yield line, data
+            line += data.count(b"\n")
 
     def blocks(self) -> Iterator[tuple[int, bytes]]:
         """Runs of whole lines, each with the number of its first line."""
-        return chain(self._seen_blocks, self._unread_blocks)
+        for line, data in self.pieces():
+            if len(data) > MAX_LINE_BYTES and (long := re.search(b"(?m)^.{%d}." % MAX_LINE_BYTES, data)):
+                line += data.count(b"\n", 0, long.start())
+                raise self.error(line, f"the line is over the limit of {MAX_LINE_BYTES:,} bytes; write one row a line")
+            yield line, data if data.endswith(b"\n") else data + b"\n"
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Numbered lines, without their endings."""
         return chain.from_iterable(enumerate(self.split_block(line, data), line) for line, data in self.blocks())
 
     def split_block(self, line: int, data: bytes) -> list[str]:
-        try:
-            return data.decode().split("\n")[:-1]
-        except UnicodeDecodeError as error:
-            raise self.error(
-                line + data.count(b"\n", 0, error.start),
-                f"byte 0x{data[error.start]:02x} is not UTF-8; save the file as UTF-8, or name its encoding, "
-                "such as encoding=cp1252 for a file from Excel",
-            ) from None
+        return data.decode().split("\n")[:-1]
 
     def whole(self) -> Path | IO[bytes]:
-        """Something seekable, for a binary format. Only a pipe or a compressed file is read into memory."""
-        return self.path if self.is_plain_file else io.BytesIO(self.head + self._read(-1))
-
-    def _read(self, size: int) -> bytes:
-        try:
-            return self._stream.read(size)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            raise self.error(None, f"the file is damaged or cut short ({error}); copy or download it again") from None
-
-    def _find_encoding(self, stated: str | None) -> str:
-        for mark, encoding in _MARKS.items():
-            if self.head.startswith(mark):
-                return encoding
-        if stated:
-            return codecs.lookup(stated).name.removesuffix("-sig")
-        even, odd = self.head[:200:2].count(0), self.head[1:200:2].count(0)
-        if max(even, odd) > len(self.head[:200]) / 4 and min(even, odd) == 0:  # Only UTF-16 has every other byte 0.
-            return "utf-16-le" if odd else "utf-16-be"
-        return "utf-8"
-
-    def _utf8_pieces(self) -> Iterator[bytes]:
-        pieces = chain([self.head.removeprefix(codecs.BOM_UTF8)], iter(lambda: self._read(BLOCK_BYTES), b""))
-        if self._encoding == "utf-8":
-            yield from pieces
-            return
-        try:
-            yield from (text.encode() for text in codecs.iterdecode(pieces, self._encoding))
-        except UnicodeError as error:
-            raise self.error(None, f"the file is not {self._encoding} ({error}); set encoding to its own") from None
-
-    def _cut_into_blocks(self) -> Iterator[tuple[int, bytes]]:
-        line, rest, ending = 1, b"", b""
-        for piece in self._utf8_pieces():
-            data = rest + piece
-            # A lone \r ends lines only in a file that uses no \n, so that one inside a text cannot shift the rows.
-            ending = ending or (b"\n" if b"\n" in data else b"\r" if b"\r" in data[:-1] else b"")
-            cut = data.rfind(ending) + 1 if ending else 0
-            if (data.find(ending) if cut else len(data)) > MAX_LINE_BYTES:
-                raise self.error(line, f"the line is over the limit of {MAX_LINE_BYTES:,} bytes; write one row a line")
-            block, rest = data[:cut], data[cut:]
-            if block:
-                block = self._tidied(block, ending)
-                yield line, block
-                line += block.count(b"\n")
-        if rest := rest.removesuffix(b"\x1a"):  # DOS programs end a file with Ctrl-Z.
-            yield line, self._tidied(rest.removesuffix(b"\n") + b"\n", ending)
-
-    @staticmethod
-    def _tidied(block: bytes, ending: bytes) -> bytes:
-        if b"\r" in block:
-            block = block.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n")
-        if b"\x1b" in block:
-            block = re.sub(COLOUR_CODES.pattern.encode(), b"", block)
-        # Files that were joined with `cat` keep their byte-order marks.
-        if not block.isascii():
-            block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-        return block.replace(b"\r", b"\n") if ending == b"\r" else block
+        """Something seekable, for a binary format. A pipe or a compressed file is copied to a temporary file."""
+        if self.is_plain_file:
+            return self.path
+        with self._bytes() as file:
+            shutil.copyfileobj(file, copy := self.temporary_file())
+        copy.seek(0)
+        return copy
 
 
 @contextmanager
 def open_source(path: Path, encoding: str | None = None) -> Iterator[Source]:
     with ExitStack() as stack:
-        try:
-            raw = sys.stdin.buffer if str(path) == "-" else stack.enter_context(path.open("rb"))
-            start = raw.read(10)
-        except OSError as error:
-            raise UserError(f"{path}: cannot read the file: {error.strerror}") from None
-        stream: IO[bytes] = io.BufferedReader(_Replayed(start, raw))
-        decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
-        if decompress:
-            stream = stack.enter_context(decompress(stream))
-        yield Source(path, stream, encoding, compressed=decompress is not None)
+        pipe: IO[bytes] | None = sys.stdin.buffer if str(path) == "-" else None
+        if path.is_fifo() or path.is_char_device():
+            pipe = stack.enter_context(path.open("rb"))
+        source = Source(path, pipe, encoding)
+        with source.files:
+            yield source

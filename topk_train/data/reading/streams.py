@@ -1,32 +1,31 @@
 """Streams the rows of users' files, in any format, as chunks."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from topk_train.data.chunk import Chunk, LabelRows
-from topk_train.data.reading.formats import arrays, json_records, lines, parquet, sparse_lines, table
-from topk_train.data.reading.formats.detect import detect_format
-from topk_train.data.reading.label_files import find_companion, read_filter_pairs, read_label_names, read_row_labels
+from topk_train.data.reading.formats import arrays, lines, sparse_lines
+from topk_train.data.reading.formats.detect import TABLES, detect_format
+from topk_train.data.reading.formats.records import chunks_of, read_table, survey
+from topk_train.data.reading.frames import Frame
+from topk_train.data.reading.label_files import find_companion, read_filter_pairs, read_row_labels, read_vocabulary
 from topk_train.data.reading.options import ReadOptions, Request
 from topk_train.data.reading.source import Paths, Source, expand_paths, open_source
 from topk_train.errors import UserError
 from topk_train.ragged import Ragged
 
-__all__ = ["Chunk", "ReadOptions", "numbered_names", "read_chunks", "read_filter_pairs"]
+__all__ = ["Chunk", "ReadOptions", "numbered_names", "read_chunks", "read_filter_pairs", "read_frames"]
 
 logger = logging.getLogger(__name__)
 
 READERS: dict[str, Callable[[Source, Request], Iterator[Chunk]]] = {
-    "csv": table.read,
-    "tsv": table.read,
-    "jsonl": json_records.read,
-    "json": json_records.read_document,
-    "parquet": parquet.read,
+    **{name: partial(read_table, open_table) for name, open_table in TABLES.items()},
     "fasttext": lines.read_fasttext,
     "pecos": lines.read_pecos,
     "text": lines.read_plain,
@@ -35,20 +34,25 @@ READERS: dict[str, Callable[[Source, Request], Iterator[Chunk]]] = {
     "npz": arrays.read_npz,
     "npy": arrays.read_npy,
 }
-_WITH_COLUMNS = ("csv", "tsv", "jsonl", "json", "parquet")
 
 
 class Numbering:
-    """Gives numbered labels their names."""
+    """Gives labels their names: by their ids in `by_id`, or else as numbers into `names`."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
+    def __init__(self, names: Sequence[str], by_id: Mapping[str, str] | None = None) -> None:
+        self.names, self.by_id = names, by_id or {}
 
     @cached_property
     def _has_numeric_names(self) -> bool:
-        return any(map(str.isdecimal, self.names))
+        return any(map(str.isdecimal, [*self.by_id, *self.names]))
+
+    @cached_property
+    def _has_numeric_ids(self) -> bool:
+        return any(map(str.isdecimal, self.by_id))
 
     def _name(self, number: int, path: Path) -> str:
+        if self._has_numeric_ids or not self.names:
+            return self.by_id.get(str(number), str(number))
         if not 0 <= number < len(self.names):
             raise UserError(
                 f"{path} uses label {number}, but the list of labels has {len(self.names):,} entries, which count "
@@ -64,7 +68,7 @@ class Numbering:
         # In CSV a number is only a string. It counts as a number unless it could be a name.
         if all(name.isdecimal() and len(name) < 10 for name in labels.names) and not self._has_numeric_names:
             return LabelRows(labels.rows, [self._name(int(name), path) for name in labels.names])
-        return labels
+        return LabelRows(labels.rows, [self.by_id.get(name, name) for name in labels.names]) if self.by_id else labels
 
 
 def _no_labels_found(source: Source, name: str, options: ReadOptions) -> UserError:
@@ -75,7 +79,7 @@ def _no_labels_found(source: Source, name: str, options: ReadOptions) -> UserErr
             f"expected labels with the prefix {prefix} (see label_prefix), or a header such as text,labels; or {beside}"
         )
     else:
-        fix = "every row's labels are empty" if name in _WITH_COLUMNS else f"the file holds only inputs, so {beside}"
+        fix = "every row's labels are empty" if name in TABLES else f"the file holds only inputs, so {beside}"
     return source.error(None, f"no labels were found: {fix}")
 
 
@@ -89,53 +93,66 @@ def _with_labels(chunks: Iterable[Chunk], labels: LabelRows, path: Path, labels_
         raise UserError(f"{path} has {done:,} rows, but {labels_path} has labels for {len(labels):,}; they must match")
 
 
-def _companion(source: Source, name: str) -> Path | None:
-    has_own_labels = name not in ("npz", "npy", "text", "xmc") or (name == "xmc" and "_X_Xf" not in source.path.name)
-    found = None if has_own_labels else find_companion(source.path)
-    if found:
-        logger.info("%s: labels from %s", source.path, found)
-    return found
+def _labelled(
+    chunks: Iterable[Chunk], source: Source, name: str, labels_path: Path | None, request: Request
+) -> Iterator[Chunk]:
+    """A file's chunks, with the labels from the file beside it if it has none of its own."""
+    holds_only_inputs = name in ("npz", "npy", "text") or (name == "xmc" and "_X_Xf" in source.path.name)
+    if holds_only_inputs and not labels_path and (labels_path := find_companion(source.path)):
+        logger.info("%s: labels from %s", source.path, labels_path)
+    if labels_path:
+        chunks = _with_labels(chunks, read_row_labels(labels_path, request), source.path, labels_path)
+    has_rows = has_labels = False
+    for chunk in filter(len, chunks):
+        has_rows, has_labels = True, has_labels or len(chunk.labels.rows.ids) > 0
+        if holds_only_inputs and not (labels_path or has_labels):
+            break
+        yield chunk
+    if has_rows and not has_labels:
+        raise _no_labels_found(source, name, request.options)
 
 
-def _read_file(path: Path, labels_path: Path | None, request: Request) -> Iterator[Chunk]:
-    with open_source(path, request.options.encoding) as source:
-        inputs_only = replace(request, need_labels=False) if labels_path else request
-        name = request.options.format if request.options.format != "auto" else detect_format(source, inputs_only)
-        if request.key_column and name not in _WITH_COLUMNS:
-            raise source.error(None, f"{name} files have no column {request.key_column!r} to split by; give a val file")
-        if request.need_labels:
-            labels_path = labels_path or _companion(source, name)
-        chunks = READERS[name](source, inputs_only)
-        if labels_path:
-            chunks = _with_labels(chunks, read_row_labels(labels_path, request), path, labels_path)
-        has_rows = has_labels = False
-        for chunk in chunks:
-            has_rows, has_labels = has_rows or len(chunk) > 0, has_labels or len(chunk.labels.rows.ids) > 0
-            if request.need_labels and name in ("text", "npz", "npy") and not labels_path:
-                break
-            request.options = replace(request.options, text_columns=inputs_only.options.text_columns)
-            yield chunk
-        if request.need_labels and has_rows and not has_labels:
-            raise _no_labels_found(source, name, request.options)
+def _format_of(source: Source, request: Request) -> str:
+    name = request.options.format if request.options.format != "auto" else detect_format(source, request)
+    if request.key_column and name not in TABLES:
+        raise source.error(None, f"{name} files have no column {request.key_column!r} to split by; give a val file")
+    return name
 
 
 def read_files(
     paths: Paths, labels_paths: Paths | None, request: Request, numbering: Numbering | None
 ) -> Iterator[tuple[Path, Chunk]]:
-    """Each file's chunks, at the size that suits its reader."""
-    files = expand_paths(paths)
+    """Each file's chunks, at the size that suits its reader. All the tables are surveyed before the first chunk."""
+    files, has_rows = expand_paths(paths, folders=True), False
     companions = expand_paths(labels_paths) if labels_paths and request.need_labels else [None] * len(files)
     if len(companions) != len(files):
         raise UserError(f"there are {len(files)} files of inputs, but {len(companions)} of labels; give one for each")
-    has_rows = False
-    for path, labels_path in zip(files, companions, strict=True):
-        for chunk in filter(len, _read_file(path, labels_path, request)):
-            has_rows = True
-            yield path, replace(chunk, labels=numbering.apply(chunk.labels, path)) if numbering else chunk
+    for_inputs = replace(request, need_labels=False) if companions[0] else request
+    with ExitStack() as stack:
+        sources = [stack.enter_context(open_source(path, request.options.encoding)) for path in files]
+        formats = {source: _format_of(source, for_inputs) for source in sources}
+        tables = {source: TABLES[name](source, for_inputs) for source, name in formats.items() if name in TABLES}
+        label_cells = survey(list(tables.values()), for_inputs)
+        request.options = for_inputs.options
+        for (source, name), labels_path in zip(formats.items(), companions, strict=True):
+            table = tables.pop(source, None)
+            chunks = chunks_of(table, label_cells, for_inputs) if table else READERS[name](source, for_inputs)
+            if request.need_labels:
+                chunks = _labelled(chunks, source, name, labels_path, request)
+            for chunk in filter(len, chunks):
+                has_rows, path = True, source.path
+                yield path, replace(chunk, labels=numbering.apply(chunk.labels, path)) if numbering else chunk
     if request.need_labels and not has_rows:
-        raise UserError(
-            f"{', '.join(map(str, files[:5]))}: there are no rows; the file is empty or holds only a header"
-        )
+        where = ", ".join(map(str, files[:5]))
+        raise UserError(f"{where}: there are no rows; the file is empty or holds only a header")
+
+
+def read_frames(paths: Paths, options: ReadOptions) -> Iterator[Frame]:
+    """All the columns of tables in any format. A text file's header is told by the columns that `options` names."""
+    for path in expand_paths(paths):
+        with open_source(path, options.encoding) as source:
+            request = Request(options, need_labels=True)
+            yield from TABLES.get(_format_of(source, request), TABLES["csv"])(source, request).frames()
 
 
 def read_chunks(
@@ -152,14 +169,15 @@ def read_chunks(
     file without any label is refused; without it, label columns are not read. Numbered labels come as strings such as
     "17", unless `options.label_names` or else `label_names` names them (see `numbered_names`).
 
-    Memory is bounded, except for npz, a JSON array, and a separate file of labels, which are read whole.
+    Memory is bounded, except for npz and a separate file of labels, which are read whole.
     """
     options = options or ReadOptions()
     if chunk_rows < 1:
         raise UserError(f"chunk_rows must be at least 1; got {chunk_rows}")
+    by_id = options.earlier("label_ids")
     if need_labels and options.label_names:
-        label_names = read_label_names(options.label_names, options.encoding)
-    numbering = Numbering(label_names) if need_labels and label_names is not None else None
+        label_names, by_id = read_vocabulary(options.label_names, options.encoding)
+    numbering = Numbering(label_names or (), by_id) if need_labels and (label_names or by_id) else None
     for _, chunk in read_files(paths, options.labels_file, Request(options, need_labels), numbering):
         yield from chunk.pieces(chunk_rows)
 

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
@@ -12,20 +13,13 @@ from topk_train.data.chunk import Chunk, SparseRows, no_labels
 from topk_train.data.limits import MAX_DENSE_WIDTH, MAX_FEATURES, MAX_MATRIX_ROWS
 from topk_train.data.reading.options import Request
 from topk_train.data.reading.source import Source
+from topk_train.errors import RowError
 from topk_train.ragged import Ragged
 
 _NPZ_LAYOUT = "a sparse matrix as scipy.sparse.save_npz writes it, with the arrays data, indices, indptr and shape"
 _NPY_LAYOUT = "an array of numbers with one row per example, as numpy.save writes it"
 _DAMAGE = (ValueError, TypeError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, TokenError)
-_CHUNK_NUMBERS = 1 << 22
-
-
-def _finite_float32(values: np.ndarray) -> tuple[np.ndarray, int | None]:
-    """The values as float32, and the place along the first axis of the first that is not finite."""
-    with np.errstate(over="ignore"):
-        values = np.ascontiguousarray(values, np.float32)
-    finite = np.isfinite(values)
-    return values, None if finite.all() else int(np.argwhere(~finite)[0, 0])
+_CHUNK_NUMBERS = 1 << 21
 
 
 def load_sparse_matrix(source: Source) -> SparseRows:
@@ -52,11 +46,21 @@ def load_sparse_matrix(source: Source) -> SparseRows:
         matrix = matrix.tocsr()
     except (*_DAMAGE, KeyError, NotImplementedError) as error:
         raise source.error(None, f"expected {_NPZ_LAYOUT}, but {error}") from None
-    values, bad = _finite_float32(matrix.data)
-    if bad is not None:
-        row = np.searchsorted(matrix.indptr, bad, side="right") - 1
-        raise source.error(None, f"row {row} holds {matrix.data[bad]}; all values must be finite float32 numbers")
-    return SparseRows(Ragged(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), values), 0, width)
+    try:
+        return sparse_matrix_rows(matrix)
+    except RowError as error:
+        raise source.error(None, str(error)) from None
+
+
+def sparse_matrix_rows(matrix: Any) -> SparseRows:
+    """A CSR matrix as `SparseRows`, if all its values are finite."""
+    with np.errstate(over="ignore"):
+        values = matrix.data.astype(np.float32)
+    if not (is_finite := np.isfinite(values)).all():
+        row = np.searchsorted(matrix.indptr, entry := is_finite.argmin(), side="right") - 1
+        raise RowError(row, f"it holds {matrix.data[entry]}; no value may be NaN, infinite or beyond float32")
+    rows = Ragged(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), values)
+    return SparseRows(rows, 0, matrix.shape[1])
 
 
 def load_dense_array(source: Source) -> np.ndarray:
@@ -82,7 +86,8 @@ def read_npy(source: Source, request: Request) -> Iterator[Chunk]:
         raise source.error(None, f"a dense row holds 1 to {MAX_DENSE_WIDTH:,} numbers, but the shape is {array.shape}")
     step = max(1, _CHUNK_NUMBERS // array.shape[1])
     for start in range(0, len(array), step):
-        rows, bad = _finite_float32(array[start : start + step])
-        if bad is not None:
-            raise source.error(None, f"row {start + bad} holds NaN, or a number too large for float32; mend that row")
+        with np.errstate(over="ignore"):
+            rows = np.ascontiguousarray(array[start : start + step], np.float32)
+        if len(bad := start + np.flatnonzero(~np.isfinite(rows).all(axis=1))):
+            raise source.error(None, f"row {bad[0]} holds NaN, or a number too large for float32; mend that row")
         yield Chunk(rows, no_labels(len(rows)))

@@ -1,10 +1,10 @@
 """Finds the inputs, labels and ids among a file's columns or keys."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from topk_train.data.reading.frames import by_plain_name, plain_name
 from topk_train.data.reading.options import ROLE_OPTIONS, ReadOptions, Request
 from topk_train.data.reading.source import Source
 from topk_train.errors import UserError
@@ -22,7 +22,8 @@ OTHER_LABEL_NAMES = (
     "tags", "tag", "categories", "category", "classes", "class", "targets", "target", "topics", "topic",
     "intents", "intent", "genres", "genre",
 )  # fmt: skip
-LABEL_NAMES = FIRST_LABEL_NAMES + OTHER_LABEL_NAMES
+LAST_LABEL_NAMES = ("subjects", "keywords")
+LABEL_NAMES = FIRST_LABEL_NAMES + OTHER_LABEL_NAMES + LAST_LABEL_NAMES
 ID_NAMES = ("id", "uid", "_id")
 
 
@@ -32,16 +33,13 @@ class Columns:
     label: str | None
     id: str | None
     key: str | None
-    has_open_roles: bool = False  # whether the inputs' roles are inferred later, from all the rows
+    marks: Sequence[str] = ()  # the columns of 0 and 1, one for each label
+    has_open_roles: bool = False  # whether the inputs' roles are still to be inferred from their cells
 
     @property
     def used(self) -> list[str]:
-        return list(dict.fromkeys(name for name in (*self.inputs, self.label, self.id, self.key) if name is not None))
-
-
-def plain_name(name: str) -> str:
-    """A column's name without the case, spacing and marks that people vary."""
-    return re.sub(r"[\s_-]+", "_", name.casefold().strip().strip("#*:\ufeff\u200b").strip())
+        names = (*self.inputs, self.label, *self.marks, self.id, self.key)
+        return list(dict.fromkeys(name for name in names if name is not None))
 
 
 def listed(names: Sequence[str], separator: str = ",") -> str:
@@ -52,14 +50,15 @@ def listed(names: Sequence[str], separator: str = ",") -> str:
 def header_strength(names: Sequence[str], request: Request) -> int:
     """How many of the three roles (inputs, labels, id) these names fill."""
     options, present = request.options, set(map(plain_name, names))
+    inputs = options.input_columns or options.earlier("inputs", [])
     roles = (
-        options.input_columns or TEXT_NAMES + VECTOR_NAMES,
-        [options.label_column] if options.label_column else LABEL_NAMES,
+        options.input_columns or [*inputs, *TEXT_NAMES, *VECTOR_NAMES],
+        options.label_columns or ([options.label_column] if options.label_column else LABEL_NAMES),
         [options.id_column] if options.id_column else ID_NAMES,
     )
     # A model's several columns, all on one line, are a header even with no labels or ids beside them.
-    is_table_model = options.input_columns != (options.text_columns or [])
-    has_all_inputs = is_table_model and present.issuperset(map(plain_name, options.input_columns))
+    is_table_model = len(inputs) > 1 or options.input_columns != (options.text_columns or [])
+    has_all_inputs = is_table_model and present.issuperset(map(plain_name, inputs))
     return has_all_inputs + sum(not present.isdisjoint(map(plain_name, role)) for role in roles)
 
 
@@ -67,10 +66,7 @@ class ColumnFinder:
     """Finds columns among `names`, however their case and spacing vary. `where` names the table in messages."""
 
     def __init__(self, names: Sequence[str], where: str) -> None:
-        self.names, self.where = names, where
-        self.by_plain_name: dict[str, list[str]] = {}
-        for name in names:
-            self.by_plain_name.setdefault(plain_name(name), []).append(name)
+        self.names, self.where, self.by_plain_name = names, where, by_plain_name(names)
 
     def fail(self, problem: str, fix: str) -> Exception:
         columns = ", ".join(f"{name!r:.40}" for name in self.names[:20]) or "none"
@@ -93,24 +89,31 @@ class ColumnFinder:
         return found
 
     def all_stated(self, options: ReadOptions, option: str) -> list[str]:
-        """The columns that one of `ROLE_OPTIONS` names."""
+        """The columns that an option such as `text_columns` names."""
         return [self.stated(name, option) for name in getattr(options, option) or ()]
 
-    def label(self, stated: str | None, inputs: Sequence[str]) -> str:
-        if stated:
-            return self.stated(stated, "label_column")
-        found = self.usual(FIRST_LABEL_NAMES)[:1] or [n for n in self.usual(OTHER_LABEL_NAMES) if n not in inputs]
+    def label(self, options: ReadOptions, inputs: Sequence[str]) -> str:
+        if options.label_column:
+            return self.stated(options.label_column, "label_column")
+        found = self.usual([options.earlier("label", "target_ind"), *FIRST_LABEL_NAMES])[:1]
+        for names in (OTHER_LABEL_NAMES, LAST_LABEL_NAMES):
+            found = found or [name for name in self.usual(names) if name not in inputs]
         if not found:
-            raise self.fail("no labels were found", "Call their column labels, or name it with label_column=NAME")
+            fix = "or with label_columns=A,B,C if each label has a column of 0 and 1"
+            raise self.fail("no labels were found", f"Call their column labels, name it with label_column=NAME, {fix}")
         if len(found) > 1:
             raise self.fail(f"{' or '.join(map(repr, found))} could hold the labels", "Choose with label_column=NAME")
         return found[0]
 
-    def found_inputs(self, taken: Sequence[str | None]) -> list[str]:
-        """The columns with a usual name for inputs, or else the only column that is left, or else none."""
-        found = [name for name in self.usual(TEXT_NAMES) if name not in taken] or self.usual(VECTOR_NAMES)[:1]
+    def found_inputs(self, options: ReadOptions, taken: Sequence[str | None]) -> list[str]:
+        """The columns of training, or else those with a usual name for inputs, or else the only one that is left."""
         others = [name for name in self.names if name and name not in taken and plain_name(name) not in LABEL_NAMES]
-        return found or (others if len(others) == 1 else [])
+        return (
+            self.usual(options.earlier("inputs", ()))
+            or [name for name in self.usual(TEXT_NAMES) if name not in taken]
+            or self.usual(VECTOR_NAMES)[:1]
+            or (others if len(others) == 1 else [])
+        )
 
     def no_text(self) -> Exception:
         return self.fail("no text was found", "Call its column text, or name the columns with text_columns=A,B")
@@ -120,7 +123,7 @@ def _input_columns(finder: ColumnFinder, request: Request, taken: Sequence[str |
     """The input columns, and whether some of their roles are still to be inferred."""
     options = request.options
     stated = [name for option in ROLE_OPTIONS for name in finder.all_stated(options, option)]
-    found = stated or finder.found_inputs(taken)
+    found = stated or finder.found_inputs(options, taken)
     wants_all = options.other_columns == "infer" or (options.other_columns == "auto" and not found)
     if request.may_infer_roles and wants_all:
         return [name for name in finder.names if name in stated or name not in taken], True
@@ -130,6 +133,10 @@ def _input_columns(finder: ColumnFinder, request: Request, taken: Sequence[str |
         request.options, found = replace(options, text_columns=texts), texts + stated
     if not found:
         raise finder.no_text()
+    if (absent := [name for name in options.earlier("inputs", ()) if not (stated or finder.find(name))]) and (
+        request.is_first("absent")
+    ):
+        logger.warning("%s has no column %s, as in training; reading %s", finder.where, listed(absent), listed(found))
     return found, False
 
 
@@ -137,9 +144,10 @@ def choose_columns(names: Sequence[str], source: Source, request: Request) -> Co
     """Which of a file's columns hold the inputs, the labels, the ids and the key to split by."""
     options, finder = request.options, ColumnFinder(names, str(source.path))
     stated = {name: option for option in ROLE_OPTIONS for name in finder.all_stated(options, option)}
-    label = finder.label(options.label_column, list(stated)) if request.need_labels else None
-    if label in stated:
-        raise finder.fail(f"{label!r} cannot be both the labels and an input", f"Take it out of {stated[label]}")
+    marks = finder.all_stated(options, "label_columns") if request.need_labels else []
+    label = finder.label(options, list(stated)) if request.need_labels and not marks else None
+    if both := next((name for name in (label, *marks) if name in stated), None):
+        raise finder.fail(f"{both!r} cannot be both the labels and an input", f"Take it out of {stated[both]}")
     if options.id_column:
         # A model remembers the option, and a file of queries may well have no ids.
         row_id = finder.find(options.id_column)
@@ -148,16 +156,14 @@ def choose_columns(names: Sequence[str], source: Source, request: Request) -> Co
     else:
         row_id = next(iter(finder.usual(ID_NAMES)), None)
     key = finder.stated(request.key_column, "group_column or time_column") if request.key_column else None
-    inputs, has_open_roles = _input_columns(finder, request, [label or finder.find(options.label_column or ""), row_id])
+    taken = [label, row_id, *finder.usual(options.label_columns or [options.label_column or ""])]
+    inputs, has_open_roles = _input_columns(finder, request, taken)
     if has_open_roles and key not in stated:
         inputs = [name for name in inputs if name != key]
-    columns = Columns(inputs, label, row_id, key, has_open_roles)
-
-    if has_open_roles and label and request.is_first(label):
-        logger.info("%s: labels from %s", source.path, label)
-    note = f"inputs from {listed(inputs, ' + ')}" + (f", labels from {label}" if label else "")
-    if request.may_infer_roles and (unused := [name for name in names if name and name not in columns.used]):
-        note += f"; not used: {listed(unused)} (see category_columns, number_columns and other_columns=infer)"
+    columns = Columns(inputs, label, row_id, key, marks, has_open_roles)
     if not has_open_roles and request.is_first(f"{inputs}, {label}"):
-        logger.info("%s: %s", source.path, note)
+        note = f", labels from {label or listed(marks)}" if request.need_labels else ""
+        if request.may_infer_roles and (unused := [name for name in names if name and name not in columns.used]):
+            note += f"; not used: {listed(unused)} (see category_columns, number_columns and other_columns=infer)"
+        logger.info("%s: inputs from %s%s", source.path, listed(inputs, " + "), note)
     return columns

@@ -3,26 +3,32 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import orjson
 
 from topk_train.data.chunk import Chunk
-from topk_train.data.reading.formats.columns import Columns, choose_columns, plain_name
-from topk_train.data.reading.formats.records import Record, RecordReader, in_batches
+from topk_train.data.limits import MAX_LINE_BYTES
+from topk_train.data.reading.formats.columns import LABEL_NAMES, header_strength
+from topk_train.data.reading.formats.records import Table, frame_of, in_batches, read_table
+from topk_train.data.reading.frames import Frame, plain_name
 from topk_train.data.reading.options import Request
 from topk_train.data.reading.source import Source
 
 REMARKS = ("#", "//", "```")  # No line of JSON starts so: these are comments, or a Markdown fence.
-_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_BETWEEN_RECORDS = re.compile(r"(?:[\s,]+|(?:#|//|```).*)*")
+_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str | bytes) -> Any:
+    data = text if isinstance(text, bytes) else text.encode(errors="replace")
     try:
-        return orjson.loads(text)
+        # orjson is quicker, but it would round a whole number beyond 64 bits.
+        return json.loads(text) if b"0" * 19 in data.translate(_AS_ZEROS) else orjson.loads(data)
     except orjson.JSONDecodeError:
-        return json.loads(text)  # It also takes the NaN and the half surrogate pairs that Python writes.
+        return json.loads(data.decode())  # It also takes the NaN and the half surrogate pairs that Python writes.
 
 
 def _as_record(value: Any) -> dict[str, Any]:
@@ -32,8 +38,8 @@ def _as_record(value: Any) -> dict[str, Any]:
     return {"input": value}
 
 
-def _line_records(source: Source) -> Iterator[tuple[int, dict[str, Any], int]]:
-    for number, line in source.lines():
+def _line_records(source: Source, first_line: int, data: bytes) -> Iterator[tuple[int, dict[str, Any], int]]:
+    for number, line in enumerate(source.split_block(first_line, data), first_line):
         if not line or line.isspace() or line.startswith(REMARKS):
             continue
         try:
@@ -46,54 +52,94 @@ def _line_records(source: Source) -> Iterator[tuple[int, dict[str, Any], int]]:
         yield number, _as_record(value), len(line)
 
 
+def _arrow_frame(source: Source, first_line: int, data: bytes) -> Frame | None:
+    """A block in which each line has the keys and types of the first, or else None.
+
+    Arrow's own choice of types would turn long numbers into floats and some strings into times.
+    """
+    import pyarrow as pa
+    import pyarrow.json
+
+    types = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+    lines = data.count(b"\n")
+    if not data.startswith(b"{") or data.count(b"}\n{") != lines - 1:
+        return None
+    try:
+        schema = {
+            key: pa.list_(types[type(value[0]) if value else str]) if type(value) is list else types[type(value)]
+            for key, value in _as_record(orjson.loads(data[: data.index(b"\n")])).items()
+        }
+        table = pa.json.read_json(
+            pa.BufferReader(data),
+            pa.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pa.json.ParseOptions(pa.schema(schema), unexpected_field_behavior="error"),
+        )
+    except (ValueError, KeyError):
+        return None
+    is_whole = table.num_rows == lines and schema and not any(column.null_count for column in table.columns)
+    return Frame.from_arrow(table, lambda row: f"{source.path}, line {first_line + row}") if is_whole else None
+
+
 def _document_records(source: Source) -> Iterator[tuple[int, dict[str, Any], int]]:
-    """The items of a JSON array, or objects that follow each other over several lines. The file is held in memory."""
-    text = "\n".join("" if line.startswith(REMARKS) else line for _, line in source.lines()).rstrip()
-    position = len(text) - len(text.lstrip())
-    end = len(text)
-    if text.startswith("[", position):
-        if not text.endswith("]"):
-            raise source.error(text.count("\n") + 1, "the JSON array is not closed; the file may be cut short")
-        position, end = position + 1, end - 1
-    decoder, line, counted = json.JSONDecoder(), 1, 0
-    while (position := _BETWEEN_RECORDS.match(text, position).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, position), position
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "too large")
-            raise source.error(getattr(error, "lineno", line), f"not valid JSON ({cause}); mend it there") from None
-        yield line, _as_record(value), position - counted
+    """The items of a JSON array, or objects that follow each other over several lines, a piece of text at a time."""
+    decoder, text, line, closer = json.JSONDecoder(), "", 1, None
+    for data in chain((data for _, data in source.pieces()), [b""]):
+        text, position, counted = text + data.decode(), 0, 0
+        while (position := _BETWEEN_RECORDS.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+            line, counted = line + text.count("\n", counted, position), position
+            if text[position] == ("]" if closer else "["):
+                position, closer = position + 1, not closer
+                continue
+            try:
+                value, end = decoder.raw_decode(text, position)
+            except (ValueError, RecursionError) as error:
+                if data and len(text) - position <= MAX_LINE_BYTES:
+                    break  # The record may go on in the next piece.
+                line += text.count("\n", position, getattr(error, "pos", position))
+                cause = f"{getattr(error, 'msg', 'too large')}; a record may have {MAX_LINE_BYTES:,} bytes"
+                raise source.error(line, f"not valid JSON ({cause}); mend it there") from None
+            yield line, _as_record(value), end - position
+            position = end
+        text, line = text[position:], line + text.count("\n", counted, position)
+    if closer:
+        raise source.error(line, "the JSON array is not closed; the file may be cut short")
 
 
 def records(source: Source, is_document: bool) -> Iterator[tuple[int, dict[str, Any], int]]:
-    return _document_records(source) if is_document else _line_records(source)
+    """Each record's line, the record, and its size."""
+    blocks = (_line_records(source, *block) for block in source.blocks())
+    return _document_records(source) if is_document else chain.from_iterable(blocks)
 
 
-def _with_usual_keys(batch: list[Record], columns: Columns, source: Source) -> Iterator[Record]:
-    """Finds the keys that a record spells in another case, and refuses a record that has no input at all."""
-    used = set(columns.used)
-    spelling = {plain_name(name): name for name in used}
-    for line, record in batch:
-        if not record.keys() >= used:
-            record = {spelling.get(plain_name(key), key): value for key, value in record.items()} | dict(record)
-            if record.keys().isdisjoint(columns.inputs):
-                wanted = " or ".join(map(repr, columns.inputs))
-                raise source.error(
-                    line, f"the record has no {wanted}; add it, with an empty string if there is no text"
-                )
-        yield line, record
+def _frames(source: Source, is_document: bool) -> Iterator[Frame]:
+    if is_document:
+        yield from (frame_of(batch, source) for batch in in_batches(_document_records(source)))
+    for block in () if is_document else source.blocks():
+        if frame := _arrow_frame(source, *block):
+            yield frame
+        else:
+            yield from (frame_of(batch, source) for batch in in_batches(_line_records(source, *block)))
+
+
+def _refuse_rows_in_one_object(source: Source, record: dict[str, Any], request: Request) -> None:
+    """Such as {"inputs": ["a", "b"]}, {"data": [records]}, or what pandas writes by default."""
+    values = {key: value for key, value in record.items() if plain_name(key) not in LABEL_NAMES}
+    items = {key: value.values() if isinstance(value, dict) else value for key, value in values.items()}
+    nested = [key for key in values if isinstance(values[key], list | dict)]
+    nested = [key for key in nested if any(isinstance(item, str | list | dict) for item in items[key])]
+    if nested and not header_strength([key for key in values if key not in (*nested, "id")], request):
+        fix = 'write a record a line, or an array of records (in pandas, orient="records")'
+        raise source.error(1, f"the file is one object, whose {nested[0]!r} seems to hold the rows; {fix}")
+
+
+def open_table(source: Source, request: Request, is_document: bool = False) -> Table:
+    if len(start := list(islice(records(source, is_document), 2))) == 1:
+        _refuse_rows_in_one_object(source, start[0][1], request)
+    return Table(source, lambda _: _frames(source, is_document), has_keys=True)
 
 
 def read(source: Source, request: Request, is_document: bool = False) -> Iterator[Chunk]:
-    reader = None
-    for batch in in_batches(records(source, is_document)):
-        if reader is None:
-            keys = dict.fromkeys(chain.from_iterable(record for _, record in batch))
-            first_spellings = {plain_name(key): key for key in reversed(keys)}
-            reader = RecordReader(choose_columns(sorted(first_spellings.values()), source, request), source, request)
-        yield reader.chunk(list(_with_usual_keys(batch, reader.columns, source)))
+    return read_table(partial(open_table, is_document=is_document), source, request)
 
 
-def read_document(source: Source, request: Request) -> Iterator[Chunk]:
-    return read(source, request, is_document=True)
+read_document = partial(read, is_document=True)

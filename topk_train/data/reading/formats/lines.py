@@ -22,18 +22,6 @@ def _filled_lines(source: Source) -> Iterator[list[tuple[int, str]]]:
     return in_batches((number, line, len(line)) for number, line in source.lines() if line and not line.isspace())
 
 
-def _warn_about_commas(batch: list[tuple[int, str]], labels: list[list[str]], source: Source, request: Request) -> None:
-    prefix = request.options.label_prefix or DEFAULT_PREFIX
-    for (number, _), names in zip(batch, labels, strict=True):
-        for name in names:
-            if "," in name and request.is_first("commas"):
-                parts = [part.removeprefix(prefix) for part in name.split(",") if part]
-                logger.warning(
-                    "%s, line %d: %r is read as one label. Several labels are written %s (or set label_separator=,)",
-                    source.path, number, name, " ".join(prefix + part for part in parts),
-                )  # fmt: skip
-
-
 def read_fasttext(source: Source, request: Request) -> Iterator[Chunk]:
     prefix = request.options.label_prefix or DEFAULT_PREFIX
     separator = request.options.label_separator
@@ -44,8 +32,6 @@ def read_fasttext(source: Source, request: Request) -> Iterator[Chunk]:
         if separator not in (None, "none"):
             labels = [[part.removeprefix(prefix) for name in row for part in name.split(separator)] for row in labels]
         labels = [list(filter(None, map(clean_name, row))) for row in labels]
-        if separator is None and request.need_labels:
-            _warn_about_commas(batch, labels, source, request)
         texts = ["".join(row[::2]).strip() for row in pieces]
         stray = next((number for (number, _), text in zip(batch, texts, strict=True) if prefix in text), None)
         if stray and request.is_first("stray prefix"):

@@ -1,12 +1,14 @@
 """Parquet, read a batch at a time, and only the columns in use."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
-from topk_train.data.chunk import Chunk
-from topk_train.data.reading.formats.columns import choose_columns
-from topk_train.data.reading.formats.records import Record, RecordReader
+from topk_train.data.reading.formats.records import Record, Table, in_batches, read_table
+from topk_train.data.reading.frames import Frame
 from topk_train.data.reading.options import Request
 from topk_train.data.reading.source import Source
 from topk_train.errors import UserError
@@ -29,13 +31,23 @@ def open_parquet(source: Source) -> Iterator[Any]:
 
 
 def batches(file: Any, columns: list[str] | None = None) -> Iterator[list[Record]]:
-    first_row = 0
-    for batch in file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
-        yield list(enumerate(batch.to_pylist(maps_as_pydicts="strict"), first_row))
-        first_row += batch.num_rows
+    """The rows as numbered records."""
+    parts = (batch.to_pylist(maps_as_pydicts="strict") for batch in file.iter_batches(_BATCH_ROWS, columns=columns))
+    return in_batches((row, record, 0) for row, record in enumerate(chain.from_iterable(parts)))
 
 
-def read(source: Source, request: Request) -> Iterator[Chunk]:
+def _frames(source: Source, wanted: Callable[[str], bool]) -> Iterator[Frame]:
     with open_parquet(source) as file:
-        columns = choose_columns(file.schema_arrow.names, source, request)
-        yield from map(RecordReader(columns, source, request, unit="row").chunk, batches(file, columns.used))
+        names, first = file.schema_arrow.names, 0
+        for batch in file.iter_batches(_BATCH_ROWS, columns=list(filter(wanted, names)), use_threads=False):
+            batch.validate(full=True)
+            frame = Frame.from_arrow(batch, lambda row, first=first: f"{source.path}, row {first + row}")  # type: ignore[misc]
+            yield replace(frame, columns=dict.fromkeys(names) | frame.columns)
+            first += len(frame)
+
+
+def open_table(source: Source, request: Request) -> Table:
+    return Table(source, partial(_frames, source))
+
+
+read = partial(read_table, open_table)

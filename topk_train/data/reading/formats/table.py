@@ -1,27 +1,29 @@
-"""CSV and TSV, as spreadsheets, databases and scripts write them."""
+"""CSV and TSV, which pyarrow splits into cells. What is ours is finding the header, and what quotes mean."""
 
 import csv
 import logging
 import re
-from collections import deque
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import accumulate, chain, compress
 
-from topk_train.data.chunk import Chunk
 from topk_train.data.limits import MAX_LINE_BYTES
-from topk_train.data.reading.formats.columns import choose_columns, header_strength
-from topk_train.data.reading.formats.records import RecordReader, in_batches
-from topk_train.data.reading.options import Request
+from topk_train.data.reading.formats.columns import header_strength
+from topk_train.data.reading.formats.records import Table, read_table
+from topk_train.data.reading.frames import Frame
+from topk_train.data.reading.options import ReadOptions, Request
 from topk_train.data.reading.source import Source
+from topk_train.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 DELIMITERS = "\t,;|"
 _MAX_TITLE_LINES = 20
-_MAX_LINES_IN_TAB_CELL = 1000
-_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_QUOTED = re.compile(r' *"((?:[^"]|"")*+)" *')
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[\s,;]*', re.IGNORECASE)
+# A row in which a cell that starts with a quote also ends with one; or else, all the rest. D is the delimiter.
+_ROW = rb'(?:[^"\n]++|(?<![^D\n])"(?:[^"]++|"")*+"(?=[D\n])|(?<=[^D\n])(?<!D )")*+\n|(?s:.+)'
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Layout:
     strength: int  # see `header_strength`
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
+def split_line(line: str, delimiter: str) -> list[str]:
     try:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
     except csv.Error:
@@ -43,120 +45,147 @@ def find_layout(source: Source, request: Request) -> Layout:
     """The delimiter and the line that best make a header. Lines above it are a title."""
     options = request.options
     lines = list(enumerate(source.first_lines[:_MAX_TITLE_LINES], 1))
-    delimiters = options.delimiter or ("\t" if options.format == "tsv" else DELIMITERS)
-    if lines and (
-        hint := _EXCEL_HINT.fullmatch(lines[0][1].rstrip(DELIMITERS) if len(lines[0][1]) > 7 else lines[0][1])
-    ):
-        delimiters, lines = options.delimiter or hint[1], lines[1:]
-    lines = [(number, line) for number, line in lines if line.strip(delimiters + ' "')] or [(1, "")]
-    if names := options.column_names:
-        delimiter = max(delimiters, key=lambda each: sum(len(_cells(line, each)) == len(names) for _, line in lines))
-        return Layout(delimiter, 0, names, 3)
+    hint = _EXCEL_HINT.fullmatch(lines[0][1])
+    delimiters = options.delimiter or (hint[1] if hint else "\t" if options.format == "tsv" else DELIMITERS)
+    lines = [(number, line) for number, line in lines[bool(hint) :] if line.strip(delimiters + ' "')] or [(1, "")]
     layouts = [
         Layout(delimiter, number, cells, header_strength(cells, request))
         for number, line in lines
         for delimiter in delimiters
-        if (cells := _cells(line, delimiter))
-    ] or [Layout(delimiters[0], 1, [], 0)]
-    # One usual name further down may be a row's label or text, so a header below the first line needs two.
+        for cells in [split_line(line, delimiter)]
+    ]
+    # One known name further down may be a row's label or text, so a header below the first line needs two.
     candidates = [layout for layout in layouts if layout.strength >= 2 or layout.header_line == lines[0][0]]
-    return max(candidates, key=lambda layout: (min(layout.strength, 2), -layout.header_line, len(layout.names)))
+    best = max(candidates, key=lambda layout: (min(layout.strength, 2), -layout.header_line, len(layout.names)))
+    if names := options.column_names or (not best.strength and options.earlier("column_names")):
+        misfits = {one: sum(len(split_line(line, one)) != len(names) for _, line in lines) for one in delimiters}
+        delimiter = min(misfits, key=misfits.__getitem__)
+        is_as_in_training = delimiter == options.earlier("delimiter") and 4 * misfits[delimiter] < len(lines)
+        if options.column_names or is_as_in_training:
+            return Layout(delimiter, int(bool(hint)), names, 3)
+    return best
 
 
-def _comma_rows(lines: Iterator[tuple[int, str]], layout: Layout, source: Source) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    padding = re.compile(rf'" +(?={re.escape(layout.delimiter)}|$)')
-    taken: list[str] = []
-
-    def feed() -> Iterator[str]:
-        for _, line in lines:
-            taken.append(line + "\n")
-            yield taken[-1]
-
-    reader = csv.reader(feed(), delimiter=layout.delimiter, skipinitialspace=True, strict=True)
-    number = layout.header_line + 1
-    while True:
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            try:  # Space between a closing quote and the delimiter does no harm.
-                mended = [padding.sub('"', line) for line in taken]
-                cells = next(csv.reader(mended, delimiter=layout.delimiter, skipinitialspace=True, strict=True))
-            except csv.Error:
-                fix = 'a quoted cell must end with a quote, and a quote inside it is written ""'
-                raise source.error(number, f"cannot split the row into cells ({error}); {fix}") from None
-        if cells is None:
-            return
-        yield number, cells
-        number += len(taken)
-        taken.clear()
+def _rows(source: Source, layout: Layout, quoting: str) -> Iterator[tuple[list[int], list[bytes]]]:
+    """The rows below the header as they are written, and their lines, a block at a time."""
+    row = re.compile(_ROW.replace(b"D", re.escape(layout.delimiter.encode())))
+    rest, line = b"", layout.header_line + 1
+    for first_line, data in source.blocks():
+        data = rest + data.split(b"\n", max(0, layout.header_line + 1 - first_line))[-1].replace(b"\r", b" ")
+        if quoting == "none" or b'"' not in data:
+            rows = data.splitlines(keepends=True)
+            lines = list(range(line, line + len(rows) + 1))
+        else:
+            *rows, rest = row.findall(data + b"\0")  # The last byte makes a rest, even after a whole row.
+            rest, lines = rest[:-1], list(accumulate((row.count(b"\n") for row in rows), initial=line))
+        line = lines.pop()
+        yield lines, rows
+        if len(rest) > MAX_LINE_BYTES:
+            break
+    if rest:
+        raise source.error(
+            line, f"cannot split the row into cells, because of a quote: {rest[:80].decode(errors='ignore')!r}. Quotes "
+            'must enclose a whole cell, with no space around them, and a quote inside it is written "". If the quotes '
+            "are part of the text, set quoting=none",
+        )  # fmt: skip
 
 
-def _tab_rows(lines: Iterator[tuple[int, str]], layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    """Some programs quote TSV cells and most do not, so quotes count only where they make a well-formed row."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    ahead: deque[tuple[int, str]] = deque()
+def _parse(source: Source, layout: Layout, quoting: str, lines: list[int], rows: list[bytes], queries: bool) -> Frame:
+    """Rows as a frame, without those that are blank or repeat the header, as in files that were joined."""
+    import pyarrow as pa
+    import pyarrow.csv
 
-    def look_ahead(first: str) -> Iterator[str]:
-        yield first + "\n"
-        yield from (line + "\n" for _, line in list(ahead))
-        for item in islice(lines, max(0, _MAX_LINES_IN_TAB_CELL - len(ahead))):
-            ahead.append(item)
-            yield item[1] + "\n"
+    delimiter, names = layout.delimiter, layout.names
+    blank, header = f'{delimiter} \t"\n'.encode(), source.first_lines[layout.header_line - 1].encode(errors="replace")
+    skipped = {b"```\n", header + b"\n"} if layout.header_line and len(names) > 1 else {b"```\n"}
+    # In a file of queries, a line of empty cells or an empty line of the only column is a query.
+    kept = [
+        row not in skipped and (bool(row.lstrip(blank)) or (queries and row.count(blank[:1]) == len(names) - 1))
+        for row in rows
+    ]
+    if not all(kept):
+        lines, rows = list(compress(lines, kept)), list(compress(rows, kept))
+    data, faulty = b"".join([b"\n", *rows]), []  # pyarrow would drop a byte-order mark at the start.
+    if not rows:
+        return Frame({}, 0)
+    try:
+        table = pa.csv.read_csv(
+            pa.BufferReader(data),
+            pa.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names, skip_rows=1),
+            pa.csv.ParseOptions(
+                delimiter=delimiter, quote_char=quoting == "csv" and '"', newlines_in_values=quoting == "csv",
+                ignore_empty_lines=False, invalid_row_handler=lambda row: faulty.append(row) or "error",  # type: ignore[func-returns-value]
+            ),
+            pa.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+        )  # fmt: skip
+    except pa.ArrowInvalid:
+        cause = f"the row has {faulty[0].actual_columns} cells, but there are {len(names)} columns"
+        fix = f"quote any cell that holds {delimiter!r} or a line break, and give every row every cell"
+        raise source.error(lines[faulty[0].number - 2], f"{cause}; {fix}") from None
+    return Frame.from_arrow(table, lambda row: f"{source.path}, line {lines[row]}", is_typed=False)
 
-    while item := ahead.popleft() if ahead else next(lines, None):
-        number, line = item
-        cells = line.split("\t")
-        if '"' in line:
-            reader = csv.reader(look_ahead(line), delimiter="\t", strict=True)
-            try:
-                quoted = next(reader)
-            except csv.Error:
-                quoted = []
-            if len(quoted) == len(layout.names):
-                cells = quoted
-                for _ in range(reader.line_num - 1):
-                    ahead.popleft()
-            else:
-                cells = [found[1].replace('""', '"') if (found := _QUOTED.fullmatch(cell)) else cell for cell in cells]
-        yield number, cells
+
+def _rows_near_quotes(source: Source, layout: Layout, quoting: str) -> int | None:
+    """How many rows the blocks that hold a quote make when they are read this way, or None if they make no table."""
+    try:
+        blocks = (block for block in _rows(source, layout, quoting) if b'"' in b"".join(block[1]))
+        return sum(len(_parse(source, layout, quoting, *block, False)) for block in blocks)
+    except UserError:
+        return None
+
+
+def _find_quoting(source: Source, layout: Layout, options: ReadOptions) -> str | None:
+    """Whether quotes enclose cells, as in CSV, or are text, as in much TSV. None if no row depends on it."""
+    earlier = options.earlier("quoting") if options.earlier("delimiter") == layout.delimiter else None
+    if not (plain_rows := _rows_near_quotes(source, layout, "none")):
+        return "csv" if plain_rows is None else None
+    if earlier == "none" or _rows_near_quotes(source, layout, "csv") is None:
+        return "none" if earlier == "none" or layout.delimiter == "\t" else "csv"  # Broken CSV is then refused.
+    rows = chain.from_iterable(zip(*block, strict=True) for block in _rows(source, layout, "csv"))
+    line, row = next(((line, row) for line, row in rows if row.count(b"\n") > 1), (0, b""))
+    if line and not earlier and (len(layout.names), source.extension) != (1, ".csv"):
+        text = row.decode().removesuffix("\n")
+        raise source.error(
+            line, "a quote opens here and closes on a later line, yet each line is also a whole row; choose one:\n"
+            f"  quoting=csv reads one row: {split_line(text, layout.delimiter)!r:.200}\n  quoting=none reads "
+            f"{len(text.splitlines())} rows, from: {text.splitlines()[0].split(layout.delimiter)!r:.200}",
+        )  # fmt: skip
+    return None
+
+
+def _frames(source: Source, layout: Layout, quoting: str | None, queries: bool) -> Iterator[Frame]:
+    blocks = _rows(source, layout, quoting := quoting or "csv")
+    return filter(len, (_parse(source, layout, quoting, *block, queries) for block in blocks))
+
+
+def open_table(source: Source, request: Request) -> Table:
+    layout, options = find_layout(source, request), request.options
+    if not layout.names:
+        return Table(source, lambda _: iter(()))
+    if layout.strength == 0 and not (options.input_columns or options.label_column or options.label_columns):
+        example = "id,labels,text" if len(layout.names) > 2 else "labels,text" if request.need_labels else "id,text"
+        raise source.error(
+            layout.header_line,
+            f"no usual column name, such as text or labels, is among {', '.join(layout.names)!r:.200}. If that is the "
+            "header, set text_columns=NAME and label_column=NAME; if there is no header, name the columns in order, "
+            f"as in column_names={example}"
+            + ("" if request.need_labels else "; for one query a line, set format=text"),
+        )
+    for name, times in Counter(layout.names).items():
+        if times > 1 and name and (header_strength([name], request) or options.other_columns == "infer"):
+            raise source.error(layout.header_line, f"{times} columns are called {name!r}; rename or remove all but one")
+    if any(map(str.strip, source.first_lines[: max(0, layout.header_line - 1)])):
+        logger.info("%s: the header is on line %d; the lines above it are skipped", source.path, layout.header_line)
+    quoting = _find_quoting(source, layout, options) if options.quoting == "auto" else options.quoting
+    request.note(delimiter=layout.delimiter, column_names=options.column_names, quoting=quoting)
+    return Table(source, lambda _: _frames(source, layout, quoting, queries=not request.need_labels))
 
 
 def records(source: Source, layout: Layout, keep_empty: bool = False) -> Iterator[tuple[int, dict[str, str], int]]:
-    lines = islice(source.lines(), layout.header_line, None)
-    rows = _tab_rows(lines, layout) if layout.delimiter == "\t" else _comma_rows(lines, layout, source)
-    names = layout.names
-    named = max((place + 1 for place, name in enumerate(names) if name), default=0)
-    for number, cells in rows:
-        size = sum(map(len, cells))
-        if not any(map(str.strip, cells)):
-            # In a file of queries, a line of empty cells or an empty line of the only column is a query.
-            if not (keep_empty and len(cells or [""]) == len(names)):
-                continue
-            cells = [""] * len(names)
-        elif cells[0].strip() == names[0] and list(map(str.strip, cells)) == names:
-            continue  # The header again, from files that were joined.
-        elif cells == ["```"]:
-            continue  # The end of a Markdown fence; its start was skipped as a title.
-        if len(cells) < named or any(map(str.strip, cells[len(names) :])):
-            fix = f"quote any cell that holds {layout.delimiter!r} or a line break, and give every row every cell"
-            raise source.error(number, f"the row has {len(cells)} cells, but there are {named} columns; {fix}")
-        yield number, dict(zip(names, cells, strict=False)), size
+    """Each row's line, its cells by column, and their size."""
+    for frame in _frames(source, layout, _find_quoting(source, layout, ReadOptions()), keep_empty):
+        for row, record in enumerate(frame.to_records()):
+            yield int(frame.locate(row).rpartition(" ")[2]), record, sum(map(len, record.values()))
 
 
-def read(source: Source, request: Request) -> Iterator[Chunk]:
-    layout = find_layout(source, request)
-    if not layout.names:
-        return
-    if layout.strength == 0 and not (request.options.input_columns or request.options.label_column):
-        raise source.error(
-            layout.header_line,
-            f"no usual column name, such as text or labels, is among {', '.join(layout.names):.200}. If that is the "
-            "header, set text_columns=NAME and label_column=NAME; if there is no header, name the columns in order, "
-            "as in column_names=labels,text"
-            + ("" if request.need_labels else "; for one query a line, set format=text"),
-        )
-    if any(map(str.strip, source.first_lines[: max(0, layout.header_line - 1)])):
-        logger.info("%s: the header is on line %d; the lines above it are skipped", source.path, layout.header_line)
-    reader = RecordReader(choose_columns(layout.names, source, request), source, request, is_typed=False)
-    yield from map(reader.chunk, in_batches(records(source, layout, keep_empty=not request.need_labels)))
+read = partial(read_table, open_table)

@@ -1,0 +1,82 @@
+"""One check on the labels that were read, whatever the format: can they be what the user meant?"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from topk_train.data.dataset import Dataset
+from topk_train.data.reading.formats.label_cells import SEPARATORS, option_for
+
+_WITHIN_NAMES = " /+"  # These are suspected only where no row has several labels.
+_CHECKED_NAMES = 200_000
+_ENOUGH_ROWS = 50  # In fewer rows, labels may well be all different.
+_LISTED = re.compile(r"""\s*[\[({]\s*(['"].*['"]|.*\w\s*,\s*[^\W\d].*)\s*[\])}]|<.+>\s*<.+>""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A sign of misreading. If it is `grave`, a file is refused; `label` is one that shows it."""
+
+    message: str
+    grave: bool = False
+    label: str = ""
+
+
+def _brackets(names: Sequence[str]) -> Iterator[Doubt]:
+    """Whole lists that were not split, and the two ends of lists that were split as if they were none."""
+    marked = [name for name in names if name[:1] in "[({<" or name[-1:] in "])}"]
+    unclosed = {name: sum(map(name.count, "[({")) - sum(map(name.count, "])}")) for name in marked}
+    ends = [name for name in marked if unclosed[name] and re.search(r"\w\w", name)]
+    if len({unclosed[name] > 0 for name in ends}) < 2:
+        ends = []  # With only one kind, they are names such as "a) yes".
+    if odd := [name for name in marked if _LISTED.fullmatch(name)] + ends:
+        fix = 'write each row\'s labels as ["tea", "hot"] or tea|hot, or set label_separator to what separates them'
+        message = f"{len(odd):,} labels are lists or parts of lists, such as {odd[0]!r:.80}; {fix}"
+        yield Doubt(message, 5 * len(odd) > len(names), odd[0])
+
+
+def _combinations(names: Sequence[str], separator: str, is_one_a_row: bool) -> Iterator[Doubt]:
+    """Labels whose parts are labels too, or whose few parts recur in many ways, as tags do and words do not."""
+    known = set(names)
+    split = {name: {*map(str.strip, name.split(separator))} - {""} for name in names if separator in name}
+    split = {name: parts for name, parts in split.items() if len(parts) > 1}
+    odd = [name for name, parts in split.items() if parts <= known or separator == "|"]
+    if is_one_a_row and 2 * len(set().union(*split.values())) < len(split):
+        odd = list(split)
+    is_usual_in_names = separator in _WITHIN_NAMES
+    is_grave = len(odd) > max(2, len(names) / (2 if is_usual_in_names else 5))
+    if is_grave or (odd and not is_usual_in_names):
+        yield Doubt(
+            f"{len(odd):,} of {len(names):,} labels seem to be combinations of other labels. {odd[0]!r:.80} is\n"
+            f"  {odd[0].split(separator)!r:.100} with label_separator={option_for(separator)}\n"
+            "  one label with label_separator=none",
+            is_grave, odd[0],
+        )  # fmt: skip
+
+
+def label_doubts(dataset: Dataset, cells_are_whole: bool = False, is_update: bool = False) -> list[Doubt]:
+    """What is odd about the training labels.
+
+    Args:
+        dataset: The rows as they were read.
+        cells_are_whole: The user has said that a cell is one label, whatever it holds.
+        is_update: The rows add to a trained model, so that one row for each label, or one label, is no surprise.
+    """
+    counts, rows, doubts = dataset.label_counts, len(dataset.train), list[Doubt]()
+    used, total = np.flatnonzero(counts), int(counts.sum())
+    all_names = dataset.label_names or range(dataset.num_labels)
+    names = [str(all_names[label]) for label in used[:_CHECKED_NAMES].tolist()]
+    if dataset.label_names and not cells_are_whole:
+        doubts += _brackets(names)
+        for separator in SEPARATORS + "\t" + (_WITHIN_NAMES if total <= rows else ""):
+            doubts += _combinations(names, separator, is_one_a_row=total <= rows)
+    if rows >= _ENOUGH_ROWS and rows >= total > rows / 2 and len(used) > 0.9 * total and dataset.label_texts is None:
+        fix = "If these are ids or texts, set label_column or column_names; if they are lists, set label_separator"
+        message = f"nearly every row has a label of its own, such as {names[0]!r:.80}, so none can be learnt. {fix}"
+        doubts.append(Doubt(message, not is_update, names[0]))
+    if rows > 1 and len(used) and (counts[used] == rows).all():
+        message = f"every row has the same labels, {names!r:.80}, so there is nothing to learn; check label_column"
+        doubts.append(Doubt(message, len(names) > 1 and rows > 5 and not is_update, names[0]))
+    return doubts
