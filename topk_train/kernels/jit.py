@@ -19,8 +19,10 @@ and gives each thread a fixed share, so that all wait for one whose core is busy
 """
 
 import pickle
+import zlib
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,14 @@ _FLOAT_MODE = ir.ArrayType(_LONG, 8)  # This holds the `fenv_t` of any platform.
 Decorator = Callable[[Callable[..., Any]], Any]
 
 
+@cache
+def _source_checksum() -> str:
+    """numba notices a change in a kernel's own file, but not in the files whose functions were compiled into it."""
+    patterns = ("jit.py", "precision.py", "simd*.py", "cpu_*.py")
+    paths = [path for pattern in patterns for path in sorted(Path(__file__).parent.glob(pattern))]
+    return f"{zlib.crc32(b''.join(path.read_bytes() for path in paths)):08x}"
+
+
 def cached(**options: Any) -> Decorator:
     """Like `njit(cache=True, **options)`, but a cache that cannot be written or read only costs a compilation.
 
@@ -48,6 +58,7 @@ def cached(**options: Any) -> Decorator:
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        function.__qualname__ += f"_{_source_checksum()}"  # It names the cache's files.
         uncached = njit(**options)(function)
         try:
             compiled = njit(cache=True, **options)(function)

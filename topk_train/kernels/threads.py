@@ -1,4 +1,4 @@
-"""How many CPU threads to use, and how they wait for each other."""
+"""Torch's team of CPU threads: how to start work on it, and how its threads wait for each other."""
 
 import ctypes
 import os
@@ -14,17 +14,6 @@ import torch
 CPU_TIMES = Path("/proc/stat")
 WATCH_SECONDS = 0.2  # Linux counts CPU time in steps of 0.01 s, so a shorter look would be noisy.
 TOLERATED_CORES = 0.3  # Other processes may take this much from our cores before spinning stops paying.
-
-
-def automatic_threads(ranks_on_node: int) -> int:
-    """Return each rank's share of torch's threads, within the process's affinity and its container's CPU quota.
-
-    If OMP_NUM_THREADS is set, it is taken to be one rank's share already.
-    """
-    from joblib import cpu_count
-
-    sharers = 1 if "OMP_NUM_THREADS" in os.environ else ranks_on_node
-    return max(1, min(torch.get_num_threads(), cpu_count()) // sharers)
 
 
 @cache

@@ -1,6 +1,7 @@
 """Sets this process up for training, and leaves it afterwards as it was found."""
 
 import logging
+import os
 import random
 import signal
 import sys
@@ -14,9 +15,19 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
+from topk_train.data.machine import usable_cores
 from topk_train.kernels.precision import using_tf32
 from topk_train.kernels.runtime import Choice, check_kernels, using_kernels
 from topk_train.kernels.threads import adaptive_waits
+
+
+def automatic_threads(ranks_on_node: int) -> int:
+    """Return each rank's share of torch's threads, within the process's affinity and its container's CPU quota.
+
+    If OMP_NUM_THREADS is set, it is taken to be one rank's share already.
+    """
+    sharers = 1 if "OMP_NUM_THREADS" in os.environ else ranks_on_node
+    return max(1, min(torch.get_num_threads(), usable_cores()) // sharers)
 
 
 @contextmanager
