@@ -26,7 +26,7 @@ def write_sample():
 
 def test_a_released_second_stage_gives_its_old_answers():
     predictor = Predictor.load(SAMPLE / "model")
-    assert predictor.model.second_stage.description == "neighbours, centroids, names, companions"
+    assert predictor.model.second_stage.description == "neighbours, centroids, cues, names, companions"
     for text, expected in json.loads((SAMPLE / "answers.json").read_text()).items():
         found = predictor.predict([text], probabilities=True)[0]
         assert found.labels == expected["labels"]

@@ -18,6 +18,7 @@ from topk_train.models.reranking.reranker import Reranker, build_sources
 from topk_train.models.reranking.source import RowContent
 from topk_train.models.reranking.sources.centroids import Centroids
 from topk_train.models.reranking.sources.companions import Companions
+from topk_train.models.reranking.sources.cues import Cues
 from topk_train.models.reranking.sources.names import Names
 from topk_train.models.reranking.sources.neighbours import Neighbours, count_votes
 from topk_train.models.reranking.spans import SpacedTexts
@@ -123,7 +124,9 @@ def test_plain_and_compiled_loops_give_the_same_bits(monkeypatch):
     for threshold in (10**18, 0):
         monkeypatch.setattr(loops, "ROWS_BEFORE_COMPILING", threshold)
         results.append(findings(build_sources(dataset), dataset))
-    assert results[0][1].shape[2] == sum(len(source.columns) for source in (Neighbours, Centroids, Names, Companions))
+    assert results[0][1].shape[2] == sum(
+        len(source.columns) for source in (Neighbours, Centroids, Cues, Names, Companions)
+    )
     np.testing.assert_equal(*results)
 
 
@@ -131,10 +134,21 @@ def test_extended_sources_equal_those_of_all_rows():
     whole = from_arrays(*phrases(60, 0), validation=phrases(5, 1))
     old, new = (replace(whole, train=whole.train.take(rows)) for rows in np.split(np.arange(60), [40]))
     extended, expected = Reranker(tuple(build_sources(old)), None, 5).extended(new).sources, build_sources(whole)
-    np.testing.assert_array_equal(extended[2].counts, expected[2].counts)
-    np.testing.assert_allclose(findings(extended[1:2], whole)[1], findings(expected[1:2], whole)[1], atol=0.02)
+    np.testing.assert_array_equal(extended[3].counts, expected[3].counts)
+    np.testing.assert_allclose(findings(extended[1:3], whole)[1], findings(expected[1:3], whole)[1], atol=0.02)
     bags = dense_rows(extended[0].stored_split().features.bags, whole.num_features)
     np.testing.assert_allclose(bags, dense_rows(whole.train.features.bags, whole.num_features), atol=0.01)
+
+
+def test_cues_equal_dense_shares():
+    rng = np.random.default_rng(0)
+    dataset = from_arrays(csr_array(np.abs(random_matrix(rng, 80))), rng.integers(4, size=80))
+    train, val = (dense_rows(split.features.bags, dataset.num_features) for split in (dataset.train, dataset.val))
+    shares = train.T @ dense_rows(dataset.train.labels, 4) / (train.sum(axis=0) + 2 * train[train > 0].mean())[:, None]
+    weighted = val[:, :, None] * shares
+    expected = np.dstack([((weighted > 0) * shares).max(axis=1), weighted.max(axis=1), val**2 @ shares])
+    found = Cues.build(dataset).look_up(RowContent(dataset.val.features.bags))
+    np.testing.assert_allclose(found.evidence(np.tile(np.arange(4), (len(val), 1))) ** 2, expected, atol=0.015)
 
 
 def test_companions_equal_dense_shares():

@@ -134,7 +134,7 @@ def test_a_row_without_features_gets_the_first_stage_answer(trained, plain):
 
 def test_the_server_answers_with_it(trained):
     with serving(trained.predictor) as client:
-        assert client.get("/v1/model").json()["second_stage"] == "neighbours, centroids, names"
+        assert client.get("/v1/model").json()["second_stage"] == "neighbours, centroids, cues, names"
         answer = client.post("/v1/predict", json={"inputs": TEXTS[:3]}).json()
     assert [row["labels"] for row in answer["predictions"]] == [row.labels for row in trained.predict(TEXTS[:3])]
 

@@ -16,7 +16,7 @@ from topk_train.models.reranking.sources.neighbours import Neighbours
 from topk_train.models.reranking.sources.sentences import Sentences
 from topk_train.plugins import module_for
 
-DEFAULT_SOURCES = ("neighbours", "centroids", "names", "companions")
+DEFAULT_SOURCES = ("neighbours", "centroids", "cues", "names", "companions")
 NETWORKS_FOLDER = "networks"
 
 

@@ -6,12 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from topk_train.data.rows import join_rows
 from topk_train.models.reranking.loops import helper, loop
 from topk_train.ragged import Ragged
 
 UNIT = 127  # A weight of 1, in the 8 bits that weights are kept in.
-LABELS_PER_PASS = 4096  # Bounds the memory of the labels' sums before they are cut to size.
 MAGNITUDES = 256  # How finely a row's entries are told apart, when its heaviest are chosen.
 
 
@@ -20,18 +18,22 @@ def values_of(rows: Ragged) -> np.ndarray:
     return np.ones(len(rows.ids), np.float32) if rows.values is None else rows.values
 
 
-def heaviest(rows: Ragged, count: int) -> Ragged:
+def heaviest(rows: Ragged, count: int, normalize: bool = True) -> Ragged:
     """The `count` entries of each row that are largest in magnitude, as int8 weights of length about `UNIT`.
+
+    Without `normalize`, a weight is `UNIT` times the value, which must then lie between -1 and 1.
 
     >>> kept = heaviest(Ragged.from_matrix(np.array([[5, 6, 7]]), np.array([[3, 1, -4]])), 2)
     >>> kept.ids.tolist(), kept.values.tolist()
     ([5, 7], [76, -102])
     """
-    return Ragged(*_heaviest(rows.offsets, rows.ids, values_of(rows).astype(np.float32, copy=False), count))
+    return Ragged(*_heaviest(rows.offsets, rows.ids, values_of(rows).astype(np.float32, copy=False), count, normalize))
 
 
 @loop
-def _heaviest(offsets: np.ndarray, ids: np.ndarray, values: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+def _heaviest(
+    offsets: np.ndarray, ids: np.ndarray, values: np.ndarray, count: int, normalize: bool
+) -> tuple[np.ndarray, ...]:
     room = min(len(ids), (len(offsets) - 1) * count)
     kept_offsets, kept_ids, weights = (
         np.zeros(len(offsets), np.int64),
@@ -63,38 +65,12 @@ def _heaviest(offsets: np.ndarray, ids: np.ndarray, values: np.ndarray, count: i
                 chosen[num_chosen] = entry
                 num_chosen += 1
                 squares += value * value
-        to_weight = UNIT / math.sqrt(squares)
+        to_weight = UNIT / math.sqrt(squares if normalize else 1.0)
         for entry in chosen[:num_chosen]:
             kept_ids[size], weights[size] = ids[entry], math.floor(np.float64(values[entry]) * to_weight + 0.5)
             size += int(weights[size] != 0)
         kept_offsets[row + 1] = size
     return kept_offsets, kept_ids[:size], weights[:size]
-
-
-def heaviest_sums(labels: Ragged, num_labels: int, rows: Ragged, width: int, count: int, roots: bool = False) -> Ragged:
-    """For each label, what `heaviest` keeps of the sum of its rows, or of that sum's square roots.
-
-    Args:
-        labels: The labels of each of `rows`.
-        num_labels: Their range.
-        rows: Weighted ids under `width`.
-        width: See `rows`.
-        count: The entries to keep for a label.
-        roots: Whether to take roots first.
-    """
-    from scipy.sparse import csr_array
-
-    def to_matrix(rows: Ragged, width: int) -> csr_array:
-        # With 64-bit offsets, scipy would copy the ids to 64 bits too.
-        parts = (values_of(rows).astype(np.float32), rows.ids, rows.offsets.astype(np.int32))
-        return csr_array(parts, shape=(len(rows), width))
-
-    rows_of_label, matrix, parts = to_matrix(labels, num_labels).T.tocsr(), to_matrix(rows, width), []
-    for start in range(0, num_labels, LABELS_PER_PASS):
-        sums = rows_of_label[start : start + LABELS_PER_PASS] @ matrix
-        values = np.sqrt(sums.data) if roots else sums.data
-        parts.append(heaviest(Ragged(sums.indptr.astype(np.int64), sums.indices.astype(np.int32), values), count))
-    return join_rows(parts)
 
 
 @helper

@@ -10,7 +10,7 @@ from topk_train.data.rows import join_rows
 from topk_train.models.reranking.sparse_search import heaviest
 from topk_train.ragged import Ragged
 
-MOST_FEATURES, LEAST_FEATURES = 128, 16  # Of a row. Its lighter features seldom change which rows are nearest.
+MOST_FEATURES, LEAST_FEATURES = 96, 16  # Of a row. Its lighter features seldom change which rows are nearest.
 MOST_ENTRIES = 2**25  # Of all rows, at 5 bytes each. Past that, rows get shorter, and then fewer.
 ENTRIES_PER_PASS = 2**22
 

@@ -7,12 +7,13 @@ import numpy as np
 
 from topk_train.data.dataset import Dataset
 from topk_train.models.reranking.loops import loop
+from topk_train.models.reranking.row_sums import mean_rows
 from topk_train.models.reranking.source import Findings, RowContent, Source
-from topk_train.models.reranking.sparse_search import UNIT, heaviest_sums
+from topk_train.models.reranking.sparse_search import UNIT
 from topk_train.models.reranking.stored_rows import StoredRows
 from topk_train.ragged import Ragged
 
-FEATURES_PER_LABEL = 64
+FEATURES_PER_LABEL = 128
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Centroids(Source):
     def build(cls, dataset: Dataset) -> Self | None:
         if (stored := StoredRows.of(dataset)) is None:
             return None
-        sums = heaviest_sums(stored.labels, dataset.num_labels, stored.bags, dataset.num_features, FEATURES_PER_LABEL)
-        return cls(sums, np.array([dataset.num_features]))
+        means = mean_rows(stored.labels, dataset.num_labels, stored.bags, dataset.num_features, FEATURES_PER_LABEL)
+        return cls(means, np.array([dataset.num_features]))
 
     def look_up(self, rows: RowContent) -> Findings:
         bags, means = rows.queries, self.centroids

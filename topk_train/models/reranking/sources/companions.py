@@ -8,14 +8,14 @@ import numpy as np
 from topk_train.data.dataset import Dataset
 from topk_train.data.rows import keep_entries, row_of_each
 from topk_train.models.reranking.loops import loop
+from topk_train.models.reranking.row_sums import likeliest_labels
 from topk_train.models.reranking.source import Findings, RowContent, Source
-from topk_train.models.reranking.sparse_search import UNIT, heaviest_sums, values_of
+from topk_train.models.reranking.sparse_search import UNIT
 from topk_train.models.reranking.stored_rows import spread_places
 from topk_train.ragged import Ragged
 
 COMPANIONS_PER_LABEL = 32
 LEADERS = 5  # The first stage's best labels whose companions count. The j-th weighs 1 / j.
-IMAGINED_ROWS = 2  # Rows of each label without any companion, so that one shared row is no certainty.
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,8 @@ class Companions(Source):
     @classmethod
     def _of(cls, dataset: Dataset) -> Self:
         labels, count = dataset.train.labels.take(spread_places(len(dataset.train))), dataset.num_labels
-        # A label shares the most rows with itself, so its own weight is what the others are a share of.
-        shared = heaviest_sums(labels, count, labels, count, COMPANIONS_PER_LABEL + 1, roots=True)
-        label_of, weights, rows = row_of_each(shared), values_of(shared), np.bincount(labels.ids, minlength=count)
-        largest = np.ones(count, np.int8)
-        np.maximum.at(largest, label_of, weights)
-        roots = weights / largest[label_of] * np.sqrt(rows / (rows + IMAGINED_ROWS))[label_of]
-        companions = Ragged(shared.offsets, shared.ids, np.rint(UNIT * roots).astype(np.int8))
-        return cls(keep_entries(companions, shared.ids != label_of))
+        shares = likeliest_labels(labels, count, labels, count, COMPANIONS_PER_LABEL + 1)
+        return cls(keep_entries(shares, shares.ids != row_of_each(shares)))
 
     def look_up(self, rows: RowContent) -> Findings:
         table = self.companions

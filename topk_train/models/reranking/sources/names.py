@@ -16,12 +16,12 @@ from topk_train.models.reranking.spans import MAX_CHARACTERS, SpacedTexts, folde
 from topk_train.models.reranking.sparse_search import UNIT, InvertedIndex, values_of
 from topk_train.ragged import Ragged
 
-PROPOSED_BY_GRAMS = 20
+PROPOSED_BY_GRAMS = 12
 PROPOSED_BY_MENTIONS = 12
 POSTINGS_PER_QUERY = 8000
 MAX_NAMES, MAX_NAME_CHARACTERS = 8, 200  # For a label, and for a name.
 # How much training text is read, to count the mentions of names and to count their terms.
-CHARACTERS_FOR_MENTIONS, CHARACTERS_FOR_TERMS = 2**25, 2**20
+CHARACTERS_FOR_MENTIONS, CHARACTERS_FOR_TERMS = 2**24, 2**20
 CHARACTERS_PER_PASS, NAMES_PER_PASS = 2**18, 2**14
 # Labels' own strings are codes, and not names, unless their own texts hold this much more of them than other texts do.
 LEAST_LEAD_OF_OWN_STRINGS = 0.02

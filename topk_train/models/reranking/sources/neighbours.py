@@ -24,9 +24,9 @@ from topk_train.models.reranking.sparse_search import (
 from topk_train.models.reranking.stored_rows import StoredRows
 from topk_train.ragged import Ragged
 
-NEIGHBOURS = 40
-PROPOSED_LABELS = 24
-POSTINGS_PER_QUERY = 8000
+NEIGHBOURS = 64
+PROPOSED_LABELS = 20
+POSTINGS_PER_QUERY = 4096
 SHOWN_ROWS = 3  # For a label, in its reasons.
 VOTE_COLUMNS = ("broad_vote", "sharp_vote", "shared_vote", "nearest_cosine", "nearest_rank", "cosine_sum")
 
