@@ -17,6 +17,7 @@ from topk_train.models.continuation import continued_encoder
 from topk_train.models.encoder import Encoder, encoder_class
 from topk_train.models.encoders.bag import BagEncoder
 from topk_train.models.encoders.external import ExternalEncoder
+from topk_train.models.encoders.history import HistoryEncoder
 from topk_train.models.heads.exact import DenseHead, Head
 from topk_train.models.heads.shortlist import ShortlistHead
 from topk_train.models.heads.start import start_from_data
@@ -178,5 +179,7 @@ def build_module(
         label_weights=label_weights(config, dataset),
     )
     module.to(device, weight_dtype(config))
+    if isinstance(encoder, HistoryEncoder):
+        encoder.share_with(module.head.table)
     module.optimizer = _build_optimizer(config, module)
     return module

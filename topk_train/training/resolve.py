@@ -10,6 +10,7 @@ from topk_train.training import defaults
 from topk_train.training.config import HeadConfig, LossConfig, ModelConfig, TrainConfig
 from topk_train.training.defaults import Statistics
 from topk_train.training.effort import EFFORTS
+from topk_train.training.history_defaults import with_history_defaults
 from topk_train.training.presets import AUTO, flatten, load_preset
 
 
@@ -132,6 +133,8 @@ def resolve(config: TrainConfig, statistics: Statistics, earlier: Mapping[str, A
         >>> chosen.model.kind, chosen.loss.name, chosen.head.name, chosen.data.batch_size
         ('bag', 'lk_ranked', 'shortlist', 1024)
     """
+    if statistics.kind == "history":
+        config = with_history_defaults(config, statistics)
     config = resolve_loss(config, statistics)
     loss = check_loss(config)
     loss.check_labels(statistics.labels)
