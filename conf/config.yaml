@@ -31,6 +31,9 @@ trainer:
   timeout_minutes: 30 # How long a rank waits for a silent one.
   threads: auto # Per device.
   precision: 32-true # 64-true, bf16-mixed or 16-mixed
+  table_dtype: float32 # bfloat16 halves the memory of label vectors and feature embeddings.
+  tf32: true # Whether a GPU may use TF32 for float32 products.
+  kernels: auto # torch, numba or triton
   max_epochs: auto # May be a fraction.
   max_steps: null
   check_val_every_n_epoch: auto # May be a fraction.

@@ -97,6 +97,7 @@ def test_resolving_leaves_no_auto_keeps_what_was_given_and_is_idempotent(seed):
     resolved = resolve(config, data)
     settings = dict(flatten(resolved.to_tree()))
     of_the_machine = {"output_dir", "device", "trainer.threads", "callbacks.retrieval.kind", "table_bits"}
+    of_the_machine.add("trainer.kernels")
     left_to_training = {"rerank"} if data.kind in ("text", "sparse") and not data.knows_p else set()
     assert {key for key, value in settings.items() if value == "auto"} == of_the_machine | left_to_training
     assert given.items() <= settings.items() and config.to_tree() == before

@@ -22,7 +22,7 @@ from topk_train.models.heads.exact import DenseHead, Head
 from topk_train.models.heads.shortlist import ShortlistHead
 from topk_train.models.heads.start import start_from_data
 from topk_train.models.heads.unseen import renew_unseen_labels
-from topk_train.models.table import Table, random_rows
+from topk_train.models.table import Table, move_with_tables, random_rows
 from topk_train.parallel.ranks import ALONE, Ranks
 from topk_train.plugins import call, check_options, import_target
 from topk_train.training.config import TrainConfig
@@ -76,7 +76,7 @@ def build_encoder(
 def build_head(config: TrainConfig, num_labels: int, dim: int, ranks: Ranks) -> Head:
     """Make the head, with random vectors for this rank's labels."""
     shards = ranks if config.strategy.name == "sharded" else ALONE
-    weight = random_rows(shards.share(num_labels), dim, config.head.init_norm, config.seed)
+    weight = random_rows(shards.share(num_labels), dim, config.head.init_norm, config.seed, table_dtype(config))
     if config.head.name == "shortlist":
         return ShortlistHead(weight, num_labels, shards, seed=config.seed, job=ranks, **config.head.shortlist_options)
     return (DenseHead if config.head.name == "dense" else Head)(weight, num_labels, shards)
@@ -137,6 +137,11 @@ def weight_dtype(config: TrainConfig) -> torch.dtype:
     return torch.float64 if config.trainer.precision == "64-true" else torch.float32
 
 
+def table_dtype(config: TrainConfig) -> torch.dtype:
+    """The type in which label vectors and feature embeddings are kept."""
+    return torch.bfloat16 if config.trainer.table_dtype == "bfloat16" else weight_dtype(config)
+
+
 def label_weights(config: TrainConfig, dataset: Dataset) -> Tensor | None:
     """Inverse propensities to a power, with a mean of 1 over the training labels."""
     if not config.rare_label_power:
@@ -149,7 +154,7 @@ def _build_optimizer(config: TrainConfig, module: TopKModule) -> CompositeOptimi
     tables = config.optim.tables
     # Gradients are means over a step's rows, so the damping is scaled to mean the same at any batch size.
     square_of_one_row = 1 / (config.data.batch_size * config.trainer.accumulate_grad_batches) ** 2 / module.encoder.dim
-    label_rule = TableRule(tables.name, tables.lr, tables.weight_decay, tables.damping * square_of_one_row)
+    label_rule = TableRule(tables.name, tables.lr, tables.weight_decay, tables.damping * square_of_one_row, config.seed)
     feature_rule = replace(label_rule, lr=tables.lr * tables.feature_lr_ratio)
     feature_rules = {table: feature_rule for table in module.encoder.modules() if isinstance(table, Table)}
     return CompositeOptimizer(
@@ -178,7 +183,7 @@ def build_module(
         label_reduction=config.label_reduction,
         label_weights=label_weights(config, dataset),
     )
-    module.to(device, weight_dtype(config))
+    move_with_tables(module, device, weight_dtype(config), table_dtype(config))
     if isinstance(encoder, HistoryEncoder):
         encoder.share_with(module.head.table)
     module.optimizer = _build_optimizer(config, module)

@@ -144,6 +144,9 @@ class TrainerConfig(Section):
     timeout_minutes: Positive = 30
     threads: AutoCount = AUTO
     precision: Precision = "32-true"
+    table_dtype: Literal["float32", "bfloat16"] = "float32"
+    tf32: Switch = True
+    kernels: Literal["auto", "torch", "numba", "triton"] = AUTO
     max_epochs: AutoPositive = AUTO
     max_steps: Annotated[Count | None, OR_NULL] = None
     check_val_every_n_epoch: AutoPositive = AUTO
@@ -212,6 +215,8 @@ class TrainConfig(Section):
     def _refuse_bad_combinations(self) -> Self:
         if self.strategy.name == "single" and self.num_ranks > 1:
             raise UserError("strategy=single uses one device; choose strategy=ddp or strategy=sharded")
+        if self.trainer.table_dtype == "bfloat16" and self.trainer.precision == "64-true":
+            raise UserError("trainer.table_dtype=bfloat16 does not go with trainer.precision=64-true; choose one")
         if self.rerank_encoder is not None and self.rerank == "none":
             raise UserError("rerank_encoder is a part of the second stage, which is off; set rerank=auto")
         if self.callbacks.get("ranking") is None:

@@ -1,7 +1,6 @@
 """`fit`: one run, from its settings and its data to a trained model. The commands and the estimator all call it."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from topk_train.data.torch_datasets import from_torch
 from topk_train.errors import UserError
 from topk_train.inference.predictor import Predictor
 from topk_train.inference.saved_model import SavedModel
+from topk_train.kernels.runtime import choose_kernels
 from topk_train.kernels.warm_up import warm_up
 from topk_train.models.reranking.pool import first_stage_candidates
 from topk_train.models.reranking.sources.sentences import load_sentence_encoder
@@ -30,7 +30,7 @@ from topk_train.training.checks import check_monitor, check_setup
 from topk_train.training.config import TrainConfig
 from topk_train.training.defaults import Statistics
 from topk_train.training.export import export_model
-from topk_train.training.host import training_process
+from topk_train.training.host import automatic_threads, training_process
 from topk_train.training.loggers import finish_loggers
 from topk_train.training.loop import train_and_test
 from topk_train.training.presets import AUTO
@@ -98,9 +98,10 @@ def fit(
     if checkpoint is not None:
         config = with_text_options_of(checkpoint, config)
 
-    trainer, threads = config.trainer, _thread_count(config)
+    trainer = config.trainer
+    threads = automatic_threads(trainer.devices) if trainer.threads == AUTO else trainer.threads
     job = join_job(choose_device(config.device), trainer.devices, trainer.num_nodes, trainer.timeout_minutes)  # type: ignore[arg-type]
-    with job as (ranks, device), training_process(threads, ranks.rank, device):
+    with job as (ranks, device), training_process(threads, ranks.rank, device, trainer.kernels, trainer.tf32):
         # The data settles every `auto`.
         start = continuation.load_start(config, encoder)
         as_read = _as_dataset(dataset, config, start)
@@ -112,9 +113,10 @@ def fit(
             check_identity(checkpoint, identity)
 
         # The parts are built. A pretrained encoder replaces the data's features with its own.
+        choose_kernels(config.trainer.kernels)
         built_encoder, data = builders.build_encoder(config, as_read, start, encoder)
         if device.type == "cpu":
-            warm_up(builders.weight_dtype(config), with_clusters=config.head.name == "shortlist")
+            warm_up(builders.table_dtype(config), with_clusters=config.head.name == "shortlist")
         module = builders.build_module(config, data, built_encoder, build_loss(config.loss, config.k), ranks, device)
         shown_depth, may_rerank = module.depth, config.rerank != "none"
         if may_rerank:  # The second stage takes its candidates from the rankings that evaluation makes anyway.
@@ -156,7 +158,7 @@ def fit(
     # Rank 0 alone makes the model and writes the files. The others have left, so that none waits into a timeout.
     predictor = None
     if label_vectors is not None:
-        with training_process(threads, ranks.rank, device):
+        with training_process(threads, ranks.rank, device, config.trainer.kernels):
             retrieval = next((c for c in callbacks if isinstance(c, RetrievalCallback)), RetrievalCallback("exact"))
             loss = {"name": config.loss.name, **config.loss.options}
             model, result = export_model(module, label_vectors, data, result, retrieval, loss, tables.row_encoder())
@@ -173,14 +175,6 @@ def fit(
             write_report(folder / "report.html", result, data, config.to_tree(), as_read.test or as_read.val)
         finish_loggers(loggers, result, data)
     return TrainedModel(config, result, predictor)
-
-
-def _thread_count(config: TrainConfig) -> int:
-    """The ranks of a node share its cores, unless OMP_NUM_THREADS already gives each its own."""
-    if config.trainer.threads != AUTO:
-        return config.trainer.threads
-    sharers = 1 if "OMP_NUM_THREADS" in os.environ else config.trainer.devices
-    return max(1, torch.get_num_threads() // sharers)
 
 
 def _as_dataset(given: object, config: TrainConfig, start: SavedModel | None) -> Dataset:

@@ -11,6 +11,7 @@ from topk_train.training.config import HeadConfig, LossConfig, ModelConfig, Trai
 from topk_train.training.defaults import Statistics
 from topk_train.training.effort import EFFORTS
 from topk_train.training.history_defaults import with_history_defaults
+from topk_train.training.kernel_choice import cpu_kernels
 from topk_train.training.presets import AUTO, flatten, load_preset
 
 
@@ -147,4 +148,6 @@ def resolve(config: TrainConfig, statistics: Statistics, earlier: Mapping[str, A
         epochs = factor * defaults.usual_epochs(statistics, parts[0], config.data.batch_size)
         config = _filled(config, {"trainer.max_epochs": round(epochs, 2)})
     settings = defaults.training_settings(statistics, *parts, config.k, config.data.batch_size, _given_epochs(config))
+    if config.device == "cpu":  # On a GPU, `auto` tries each kernel as it is first used.
+        settings["trainer.kernels"] = cpu_kernels(statistics)
     return _filled(config, _for_chosen_optimizers(settings, config))
