@@ -65,7 +65,7 @@ services:
     profiles: [serve]
     entrypoint: python -m topk_train serve
     command: model_dir=outputs/${RUN_NAME:-run}/model host=0.0.0.0 port=8000 ${SERVE_ARGS:-}
-    environment: [TOPK_TRAIN_API_KEY]
+    environment: [TOPK_TRAIN_API_KEY, TOPK_TRAIN_ADMIN_KEY]
     ports: ["127.0.0.1:${PORT:-8000}:8000"] # Other machines cannot reach it.
     stop_grace_period: 40s
     healthcheck:
