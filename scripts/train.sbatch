@@ -9,6 +9,7 @@
 #SBATCH --job-name=topk_train
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=1
+#SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
@@ -17,6 +18,9 @@ set -u
 
 cpus=${SLURM_CPUS_PER_TASK:-1}
 export OMP_NUM_THREADS=$cpus
+# --gpus-per-task would show each task its own GPU alone, and NCCL could not reach the node's others.
+# Without these, each sees the job's GPUs on its node. --gpu-bind=none could also show it those of other jobs.
+unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK
 
 # The warning comes to this script, since the exit code of srun does not tell it from a scancel. srun passes it on.
 is_warned=false
@@ -24,7 +28,8 @@ trap 'is_warned=true; kill -USR1 "$step"' USR1
 # After a pre-emption, Slurm requeues the job by itself. Stay until the trainer has saved.
 trap 'is_warned=false' TERM
 
-srun --kill-on-bad-exit --cpus-per-task="$cpus" "${PYTHON:-python}" -m topk_train \
+# Rank 0 builds the model after the others have ended, and without --wait=0 a site's WaitTime would kill it.
+srun --kill-on-bad-exit --wait=0 --cpus-per-task="$cpus" "${PYTHON:-python}" -m topk_train \
     trainer.num_nodes="$SLURM_JOB_NUM_NODES" trainer.devices="$SLURM_NTASKS_PER_NODE" resume=auto "$@" &
 step=$!
 while kill -0 "$step" 2>/dev/null; do

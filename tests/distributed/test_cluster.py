@@ -1,21 +1,16 @@
-"""Jobs on a real Slurm, and across two network namespaces. They need root, and run only with TOPK_TEST_CLUSTER=1.
-
-The daemons live in a network namespace of their own, with their own key and folders, and end with the tests.
-"""
+"""Jobs on a real Slurm and under torchrun, across two nodes. They need root, and run only with TOPK_TEST_CLUSTER=1."""
 
 import json
 import os
-import shutil
-import socket
-import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
 
+from tests.distributed.cluster import Slurm, inside, ip, namespace, require
 from tests.distributed.commands import QUICK, ROOT, TIMEOUT_SECONDS, TRAIN, finished, shard_files, started, wait_for
 
 SHARDED = [*QUICK, "strategy=sharded"]
@@ -23,125 +18,94 @@ LONG = [
     *SHARDED, "trainer.max_epochs=30", "trainer.check_val_every_n_epoch=10", "checkpoint.every_n_steps=10",
     "checkpoint.patience=null",
 ]  # fmt: skip
-SLURM_CONF = """
-ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
-SlurmUser=root
-AuthInfo=socket={folder}/munge.socket,cred_expire=10
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-SlurmdParameters=config_overrides
-SchedulerParameters=sched_interval=2,batch_sched_delay=1
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2
-PartitionName=all Nodes=ALL Default=YES
-"""
-
-
-def require(*programs):
-    if not os.environ.get("TOPK_TEST_CLUSTER"):
-        pytest.skip("set TOPK_TEST_CLUSTER=1 to make network namespaces and start Slurm")
-    if os.geteuid() or not all(map(shutil.which, programs)):
-        pytest.skip(f"needs root, and {', '.join(programs)}")
-
-
-def ip(arguments):
-    subprocess.run(["ip", *arguments.split()], check=True)
-
-
-@contextmanager
-def namespace(role):
-    ip(f"netns add {(name := f'topk-{os.getpid()}-{role}')}")
-    try:
-        ip(f"-n {name} link set lo up")
-        yield name
-    finally:
-        ip(f"netns delete {name}")
-
-
-def inside(name):
-    # Not `ip netns exec`, which mounts a new /sys, where slurmd finds no control groups.
-    return ["nsenter", f"--net=/var/run/netns/{name}"]
-
-
-class Slurm:
-    def __init__(self, prefix):
-        self.prefix = prefix
-
-    def __call__(self, *command, **options):
-        return subprocess.run([*self.prefix, *command], capture_output=True, text=True, **options).stdout.strip()
-
-    def job(self, number):
-        return dict(word.split("=", 1) for word in self("scontrol", "show", "job", number).split() if "=" in word)
-
-    def wait_until_done(self, number):
-        wait_for(lambda: not self("squeue", "--noheader", "--jobs", number))
-        return self.job(number)
+SCRIPT = ROOT / "scripts" / "train.sbatch"
 
 
 @pytest.fixture(scope="module")
 def slurm():
-    require("ip", "nsenter", "munged", "slurmctld", "slurmd")
+    require("ip", "nsenter", "unshare", "munged", "slurmctld", "slurmd")
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        folder.chmod(0o755)
-        (folder / "spool").mkdir()
-        name = stack.enter_context(namespace("slurm"))
-        ip(f"-n {name} address add 127.0.0.2/8 dev lo")  # Or getaddrinfo finds no IPv4 here.
-        (folder / "slurm.conf").write_text(SLURM_CONF.format(host=socket.gethostname().split(".")[0], folder=folder))
-        (folder / "munge.key").touch(0o600)
-        (folder / "munge.key").write_bytes(os.urandom(128))
-        client = Slurm([*inside(name), "env", f"SLURM_CONF={folder}/slurm.conf"])
+        cluster = Slurm(Path(stack.enter_context(tempfile.TemporaryDirectory())), stack)
+        cluster.start()
+        yield cluster
 
-        def start(*command):
-            stack.enter_context(started([*client.prefix, *command], folder, f"{command[0]}.log"))
 
-        files = (f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed"))
-        start("munged", "--foreground", f"--socket={folder}/munge.socket", *files)
-        try:
-            wait_for((folder / "munge.socket").exists, 30)
-            start("slurmctld", "-D")
-            start("slurmd", "-D")
-            wait_for(lambda: client("sinfo", "--noheader", "--format=%t") == "idle", 60)
-        except AssertionError:
-            pytest.fail("".join(log.read_text() for log in folder.glob("*.log")))
-        yield client
-        client("scancel", "--partition=all")
-        wait_for(lambda: not client("squeue", "--noheader"), 60)
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    require()
+    finished([*TRAIN, *LONG, "trainer.devices=2", "output_dir=run"], folder := tmp_path_factory.mktemp("unbroken"))
+    return label_vectors(folder / "run")
+
+
+class Job:
+    """A run of the sbatch script."""
+
+    def __init__(self, slurm, folder, *options):
+        options = ["--parsable", "--cpus-per-task=1", f"--export=ALL,PYTHON={sys.executable}", *options]
+        self.slurm, self.number = slurm, slurm("sbatch", *options, SCRIPT, *LONG, cwd=folder)
+        self.run, self.log = folder / "outputs" / f"slurm-{self.number}", folder / f"slurm-{self.number}.out"
+
+    def output(self):
+        return self.log.read_text() if self.log.exists() else ""
+
+    def latest(self):
+        return max(self.run.glob("checkpoints/step-*"), default=None)
+
+    def wait_until(self, condition):
+        wait_for(lambda: condition() or ("\nerror: " in self.output() and not self.slurm("squeue", "--noheader")))
+        assert condition(), self.output() + self.slurm.logs()
 
 
 def label_vectors(run):
     return {name: array.tobytes() for name, array in load_file(run / "model" / "labels.safetensors").items()}
 
 
-def test_the_sbatch_script_requeues_after_a_warning_and_after_a_preemption(slurm, tmp_path):
-    options = ["--parsable", "--ntasks-per-node=2", f"--export=ALL,PYTHON={sys.executable}"]
-    job = slurm("sbatch", *options, ROOT / "scripts" / "train.sbatch", *LONG, cwd=tmp_path)
-    run, log = tmp_path / "outputs" / f"slurm-{job}", tmp_path / f"slurm-{job}.out"
-
-    def latest():
-        return max(run.glob("checkpoints/step-*"), default=None)
-
-    def wait_until(condition):
-        wait_for(lambda: condition() or (log.exists() and "error: " in log.read_text() and not slurm("squeue", "-h")))
-        assert condition(), log.read_text()
-
-    wait_until(latest)
-    slurm("scancel", "--batch", "--signal=USR1", job)  # What Slurm sends before the time limit.
-    wait_until(lambda: "Resuming" in log.read_text())
-    before = latest()
-    wait_until(lambda: latest() != before)
-    slurm("scontrol", "requeue", job)  # What a pre-emption does.
-    state, output = slurm.wait_until_done(job), log.read_text()
+def test_the_sbatch_script_requeues_after_a_warning_and_after_a_preemption(slurm, unbroken, tmp_path):
+    job = Job(slurm, tmp_path, "--nodes=2")
+    job.wait_until(job.latest)
+    slurm("scancel", "--batch", "--signal=USR1", job.number)  # What Slurm sends before the time limit.
+    job.wait_until(lambda: "Resuming" in job.output())
+    before = job.latest()
+    job.wait_until(lambda: job.latest() != before)
+    slurm("scontrol", "requeue", job.number)  # What a pre-emption does.
+    state, output = slurm.wait_until_done(job.number), job.output()
     assert (state["JobState"], state["Restarts"]) == ("COMPLETED", "2"), output
     assert "SIGUSR1: saved step" in output and "SIGTERM: saved step" in output and "Traceback" not in output
+    assert output.startswith("Device: cpu, for the first of 2 ranks.") and label_vectors(job.run) == unbroken
 
-    finished([*TRAIN, *LONG, "trainer.devices=2", "output_dir=unbroken"], tmp_path)
-    assert label_vectors(run) == label_vectors(tmp_path / "unbroken")
+
+@pytest.mark.parametrize("node, silently", [("node2", False), ("node2", True), ("node1", False)])
+def test_a_job_that_loses_a_node_is_requeued_and_resumes(node, silently, slurm, unbroken, tmp_path):
+    """node1 runs the script and rank 0."""
+    job = Job(slurm, tmp_path, "--nodes=2")
+    job.wait_until(job.latest)
+    slurm.lose(node, silently=silently)
+    try:
+        assert not (job.run / "model").exists()
+        state, output = slurm.wait_until_done(job.number), job.output()
+    finally:
+        slurm.boot(node)
+        slurm.wait_until_idle()
+    assert state["JobState"] == "COMPLETED" and "Resuming" in output and "Traceback" not in output, output
+    assert state["Restarts"] == "1" and label_vectors(job.run) == unbroken
+
+
+@pytest.mark.parametrize("gpus", ["--gpus-per-task=1", "--gpus-per-node=2"])
+def test_each_task_sees_the_nodes_gpus_has_several_cpus_and_may_end_late(gpus, slurm, tmp_path):
+    (python := tmp_path / "python").write_text(
+        '#!/bin/sh\n[ "$SLURM_PROCID" = 0 ] && sleep 4\necho "GPUs $CUDA_VISIBLE_DEVICES threads $OMP_NUM_THREADS"\n'
+    )
+    python.chmod(0o755)
+    options = ["--parsable", "--ntasks-per-node=2", gpus, f"--export=ALL,PYTHON={python}"]
+    job = slurm("sbatch", *options, SCRIPT, cwd=tmp_path)
+    assert slurm.wait_until_done(job)["JobState"] == "COMPLETED"
+    assert (tmp_path / f"slurm-{job}.out").read_text() == "GPUs 0,1 threads 4\n" * 2
+
+
+def test_a_job_with_gpus_does_not_train_on_the_cpu(slurm, tmp_path):
+    with started([*slurm.prefix, "srun", "--gpus=1", *TRAIN], tmp_path) as srun:
+        assert srun.wait(TIMEOUT_SECONDS) != 0
+    assert "error: Slurm has given this job GPUs" in (tmp_path / "log").read_text()
 
 
 def test_srun_with_a_wrong_world_size_says_so_once(slurm, tmp_path):

@@ -64,7 +64,7 @@ def test_the_log_warns_of_a_gpu_that_torch_cannot_use(caplog):
 
 def test_a_task_that_sees_one_gpu_says_how_to_show_the_others(caplog):
     own_gpu(torch.device("cuda"), Placement("srun", 1, 2, 1, 1), 1)
-    assert "--gpu-bind=none" in caplog.text
+    assert "--gpus-per-node" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -110,8 +110,8 @@ def own_gpu(device: torch.device, placement: Placement | None, visible: int) -> 
     if placement.launcher == "srun" and visible == 1:  # `--gpus-per-task=1` shows each task its own GPU alone.
         if placement.local_rank == 1:
             log.warning(
-                "Each task sees one GPU only, so NCCL may fail, or copy through main memory. Add --gpu-bind=none to "
-                "srun, or ask for --gpus-per-node."
+                "Each task sees one GPU only, so NCCL may fail, or copy through main memory. Ask Slurm for "
+                "--gpus-per-node in place of --gpus-per-task."
             )
         return torch.device("cuda", 0)
     if device.index:
