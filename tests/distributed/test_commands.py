@@ -59,8 +59,8 @@ def test_a_wrong_world_size_is_an_error(tmp_path):
 
 
 def test_the_kill_check(tmp_path):
-    output = finished([sys.executable, ROOT / "scripts" / "check_kills.py", "--kills=2", "--ranks=1"], tmp_path)
-    assert "SIGKILL" in output and "SIGTERM" in output and "equal the unbroken run's" in output
+    output = finished([sys.executable, ROOT / "scripts" / "check_kills.py", "--kills=4"], tmp_path)
+    assert "SIGKILL" in output and "SIGTERM" in output and output.count("equal the unbroken run's") == 2
 
 
 def test_rank_0_fits_the_second_stage_alone_with_its_folds(tmp_path):
