@@ -8,10 +8,8 @@ first, so that a kill does not cost an import of torch. `--cold` starts a new Py
 """
 
 import argparse
-import io
 import itertools
 import json
-import logging
 import os
 import random
 import signal
@@ -20,14 +18,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-from warm_processes import Fork, run_command, start_warm
+from warm_processes import Fork, start_warm, warm_up
 
 SAVE_EVERY = 3
-STEPS_PER_KILL = 20
+STEPS_PER_KILL = 14
 TIMEOUT_SECONDS = 600
 # Everything that a checkpoint must keep is in use: dropout, both optimisers, and the shortlist's routing.
 SETTINGS = [
@@ -73,7 +70,7 @@ def wait_until(is_time: Callable[[], bool], job: subprocess.Popen | Fork, folder
         if job.poll() is not None or time.monotonic() > deadline:
             job.kill()
             raise failure(folder, "the run ended or hung before its kill")
-        time.sleep(0.002)
+        time.sleep(0.004)
 
 
 def kill_once(folder: Path, command: Command, number: int, moment: str, chance: random.Random) -> str:
@@ -145,11 +142,9 @@ def main() -> None:
     os.environ.update(OMP_NUM_THREADS="1", NUMBA_THREADING_LAYER="workqueue")
     with tempfile.TemporaryDirectory() as root:
         if not arguments.cold:
-            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                run_command([*SETTINGS, *overrides, "trainer.max_steps=12", f"output_dir={root}/warm-up"])
-            logging.getLogger("topk_train").handlers.clear()  # Each command sets up its own log.
+            warm_up([*SETTINGS, *overrides, "trainer.max_steps=12", f"output_dir={root}/warm-up"])
         for ranks in arguments.ranks:
-            size = [f"trainer.devices={ranks}", f"trainer.max_steps={STEPS_PER_KILL * (kills + 3)}"]
+            size = [f"trainer.devices={ranks}", f"trainer.max_steps={STEPS_PER_KILL * (kills + 4)}"]
             check(ranks, kills, Command([*size, *overrides], arguments.cold), chance, Path(root))
 
 

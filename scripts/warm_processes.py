@@ -1,8 +1,12 @@
 """Runs the train command and its ranks as forks of a process that has already imported torch and loaded the kernels.
 
-Each is a real process that runs the command's own `main` and launcher. Only the start of Python is left out.
+Each is a real process that runs the command's own code and launcher. Only the imports and Hydra's reading of the
+command line are done beforehand.
 """
 
+import gc
+import io
+import logging
 import os
 import signal
 import subprocess
@@ -10,8 +14,11 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 from unittest.mock import patch
 
 
@@ -78,24 +85,53 @@ class Fork:
         self.wait(float("inf"))
 
 
-def run_command(arguments: Sequence[str]) -> None:
-    """`python -m topk_train` in this process, whose launcher forks its ranks."""
-    from topk_train.cli import main, rank
+@cache
+def _command(arguments: tuple[str, ...]) -> Callable[[], None]:
+    """`python -m topk_train` with these arguments, which Hydra reads now. Its launcher will fork the ranks."""
+    from hydra.core.hydra_config import HydraConfig
+
+    from topk_train.cli import main, rank, train
     from topk_train.parallel import launcher
 
-    forking = SimpleNamespace(PIPE=subprocess.PIPE, Popen=lambda _, stdin, env: Fork(rank.main, env))
-    with patch.object(sys, "argv", ["topk_train", *arguments]), patch.object(launcher, "subprocess", forking):
+    configs: list[Any] = []
+    with (
+        patch.object(sys, "argv", ["topk_train", *arguments]),
+        patch.object(train, "run", lambda config: configs.extend([config, HydraConfig.instance().cfg])),
+    ):
         main.main()
+    forking = SimpleNamespace(PIPE=subprocess.PIPE, Popen=lambda _, stdin, env: Fork(rank.main, env))
+
+    def run() -> None:
+        config, HydraConfig.instance().cfg = configs
+        try:
+            with patch.object(launcher, "subprocess", forking):
+                train.run(config)
+        except Exception as error:
+            if (message := main.explain(error)) is None:
+                raise
+            sys.exit(f"error: {message}")
+
+    return run
+
+
+def warm_up(arguments: Sequence[str]) -> None:
+    """Run the command quietly in this process, so that forks find everything loaded."""
+    logging.disable()
+    with redirect_stdout(io.StringIO()):
+        _command(tuple(arguments))()
+    logging.disable(logging.NOTSET)
+    gc.freeze()  # Or each fork's collector would touch, and so copy, every object.
 
 
 def start_warm(arguments: Sequence[str], log: Path) -> Fork:
     """Start the command, with its output in `log`."""
+    command = _command(tuple(arguments))
     log.write_text("")
 
     def main() -> None:
         descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
         for stream in (1, 2):
             os.dup2(descriptor, stream)
-        run_command(arguments)
+        command()
 
     return Fork(main, {})

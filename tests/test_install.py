@@ -1,4 +1,4 @@
-"""The choice of torch's build in scripts/environment.sh, against an index on loopback; and the install for inference."""
+"""The choice of torch's build in scripts/environment.sh, against a mock index; and the install for inference."""
 
 import json
 import os
