@@ -29,6 +29,7 @@ MOVED_MODULES = {
     **_moved("serving", "inference", "label_names manifest output_files predictor saved_model single_row"),
     **_moved("serving", "server", "app batcher schema"),
     **_moved("training.report", "reports.html", "chart errors examples markup page progress rows"),
+    "cli.fast_imports": "cli.start_up",
     "data.featurizer": "data.featurizers.base",
     "data.ragged": "ragged",
     "serving.server": "server.listener",

@@ -12,8 +12,8 @@ from omegaconf import DictConfig
 
 from topk_train.atomic import write_text
 from topk_train.cli.compare_plan import Plan, make_plan
-from topk_train.cli.fast_imports import import_lightning
 from topk_train.cli.run_folder import OUTPUTS, claim
+from topk_train.cli.start_up import import_lightning
 from topk_train.errors import UserError
 from topk_train.ownership import begins_like, check_replaceable
 from topk_train.parallel.signals import Preempted, pass_on

@@ -15,6 +15,7 @@ from topk_train.cli.local_trials import restore_gpus
 from topk_train.cli.rank import run_rank
 from topk_train.cli.run_folder import choose_folder, claim
 from topk_train.cli.settings import typed_config
+from topk_train.cli.start_up import reading_ahead
 from topk_train.errors import UserError
 from topk_train.parallel.launcher import GRACE_SECONDS, launch
 from topk_train.parallel.placement import Placement, check_placement, find_placement, is_requeued
@@ -86,8 +87,11 @@ def run(config: DictConfig) -> None:
                     settings = settings.with_options({"resume": "auto"})
                 if placement is None and devices > 1:
                     launch([sys.executable, "-m", "topk_train.cli.rank"], devices, json.dumps(settings.to_tree()))
+                elif placement is None:
+                    with reading_ahead(settings):
+                        run_rank(settings, is_first=True)
                 else:
-                    run_rank(settings, is_first=placement is None or placement.rank == 0)
+                    run_rank(settings, is_first=placement.rank == 0)
         except Preempted as stop:
             try:
                 pass_on(stop.signal_number)

@@ -7,6 +7,7 @@ computes in integers and float64 alone, so both ways give the same bits.
 import threading
 from collections.abc import Callable
 from functools import cache, wraps
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ ROWS_BEFORE_COMPILING = 256
 
 _rows_seen = 0
 _unregistered_helpers: list[Callable[..., Any]] = []
-_thread = threading.local()
+_uncacheable: set[Callable[..., Any]] = set()
+_thread, _preparing = threading.local(), threading.Lock()
 
 
 def compile_now() -> None:
@@ -32,16 +34,25 @@ def helper(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], use_cache: bool) -> Callable[..., Any]:
     import numba.extending
 
-    for each in _unregistered_helpers:
-        numba.extending.register_jitable(each)
-    _unregistered_helpers.clear()
+    while _unregistered_helpers:
+        numba.extending.register_jitable(_unregistered_helpers.pop())
+    return numba.njit(function, nogil=True, cache=use_cache)
+
+
+def _run_compiled(function: Callable[..., Any], arguments: list[Any]) -> Any:
+    """A cache of compiled code that cannot be written or read only costs a compilation."""
     try:
-        return numba.njit(function, nogil=True, cache=True)
-    except RuntimeError:  # No folder for the cache can be written.
-        return numba.njit(function, nogil=True)
+        with _preparing:
+            compiled = _compiled(function, function not in _uncacheable)
+        return compiled(*arguments)
+    except (RuntimeError, OSError, EOFError, UnpicklingError):  # The cache raises these, before the function runs.
+        if function in _uncacheable:
+            raise
+        _uncacheable.add(function)
+        return _run_compiled(function, arguments)
 
 
 def _read_only(argument: Any) -> Any:
@@ -68,7 +79,7 @@ def loop(function: Callable[..., Any]) -> Callable[..., Any]:
             zeros = vars(_thread).pop("zeros", ())  # It goes back only if the loop ends, and so has cleared it.
             given.append(zeros if len(zeros) > scratch else np.zeros(scratch + 1, np.int32))
         if _rows_seen >= ROWS_BEFORE_COMPILING:
-            result = _compiled(function)(*given)
+            result = _run_compiled(function, given)
         else:
             with np.errstate(over="ignore"):  # Hashes wrap around.
                 result = function(*given)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 ALL_MEMBERS = -1
+ROWS_AT_ONCE = 16  # Their hidden units fit into a core's cache.
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class EvidenceScale:
         return cls(evidence.min(axis=0), evidence.max(axis=0), mean.astype(np.float32), deviation.astype(np.float32))
 
     def apply(self, evidence: np.ndarray) -> np.ndarray:
-        return (evidence.clip(self.lowest, self.highest) - self.mean) / self.deviation
+        return (np.minimum(np.maximum(evidence, self.lowest), self.highest) - self.mean) / self.deviation
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,17 @@ class Ensemble:
         Returns:
             Scores of shape (rows, candidates).
         """
+        if len(evidence) > ROWS_AT_ONCE:
+            parts = (slice(start, start + ROWS_AT_ONCE) for start in range(0, len(evidence), ROWS_AT_ONCE))
+            return np.concatenate(
+                [self.scores(evidence[part], None if members is None else members[part]) for part in parts]
+            )
         # Each row gets a product of its own, so that its rounding does not depend on the batch.
         inputs = self.scale.apply(evidence)[:, None]
-        hidden = np.maximum(inputs @ self.hidden_weights + self.hidden_bias, 0)
-        by_member = (hidden @ self.output_weights + inputs @ self.linear_weights)[..., 0]
-        mean = by_member.mean(axis=1)
+        hidden = inputs @ self.hidden_weights
+        hidden += self.hidden_bias
+        by_member = (np.maximum(hidden, 0, out=hidden) @ self.output_weights + inputs @ self.linear_weights)[..., 0]
+        mean = by_member.sum(axis=1) / len(self.hidden_weights)
         if members is None:
             return mean
         return np.where(members[:, None] == ALL_MEMBERS, mean, by_member[np.arange(len(members)), members])

@@ -8,6 +8,7 @@ import numpy as np
 
 from topk_train.data.dataset import Dataset, Split
 from topk_train.data.features import Features
+from topk_train.data.machine import in_threads
 from topk_train.data.rows import join_rows
 from topk_train.models.reranking.network import Ensemble
 from topk_train.models.reranking.pool import FIRST_STAGE_COLUMNS, FirstStageOutput, Pool, gather_pool
@@ -26,7 +27,7 @@ def source_class(kind: object) -> type[Source]:
 
 def build_sources(dataset: Dataset, sentence_encoder: Any = None) -> list[Source]:
     """The sources that have something to work with in `dataset`. See `load_sentence_encoder` for the encoder."""
-    built = [source_class(kind).build(dataset) for kind in DEFAULT_SOURCES]
+    built = list(in_threads(lambda source: source.build(dataset), list(map(source_class, DEFAULT_SOURCES))))
     built.append(Sentences.build(dataset, sentence_encoder))
     return [source for source in built if source is not None]
 

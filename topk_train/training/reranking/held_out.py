@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from topk_train.data.dataset import Dataset, Split
+from topk_train.data.machine import in_threads
 from topk_train.inference.saved_model import SavedModel
 from topk_train.models.reranking.pool import ROWS_PER_PASS, FirstStageOutput, Pool, gather_pool
 from topk_train.models.reranking.source import RowContent, Source
@@ -60,12 +61,14 @@ def pools_of(
     split: Split, rows: np.ndarray, first: FirstStageOutput, sources: Sequence[Source], barred: np.ndarray | None
 ) -> Pool:
     """The pools of these rows of `split`, for which `first` holds the first stage's output."""
-    content, parts = RowContent(split.features.bags, split.texts), []
-    for start in range(0, len(rows), ROWS_PER_PASS):
+    content = RowContent(split.features.bags, split.texts)
+
+    def pool_from(start: int) -> Pool:
         part = slice(start, start + ROWS_PER_PASS)
         first_of_part = replace(first, hidden=first.hidden[part], top_ids=first.top_ids[part])
-        parts.append(gather_pool(first_of_part, content.take(rows[part]), sources, barred))
-    return Pool.join(parts)
+        return gather_pool(first_of_part, content.take(rows[part]), sources, barred)
+
+    return Pool.join(list(in_threads(pool_from, range(0, len(rows), ROWS_PER_PASS))))
 
 
 def held_out_for_validation(

@@ -1,10 +1,12 @@
 """Measures both stages together, on rows that neither was fitted to."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from topk_train.data.dataset import Dataset, Split
+from topk_train.data.machine import in_threads
 from topk_train.inference.saved_model import SavedModel
 from topk_train.metrics import RankingMetrics, drop_pairs, find_hits, propensity_weights
 from topk_train.models.reranking.network import ALL_MEMBERS
@@ -56,6 +58,8 @@ class _SplitRanker:
             pool = pools_of(self.split, rows, first, reranker.sources, None if fitted is None else fitted.barred)
         scores, ids = order_pool(pool, reranker.networks.scores(pool.evidence, members))
 
+        if (ids[:, :depth] >= 0).all() and depth <= ids.shape[1]:
+            return scores[:, :depth], ids[:, :depth]
         rest = drop_pairs(first_ids, Ragged.from_matrix(ids.clip(0) + (ids < 0) * len(model.label_counts)))
         scores, ids = np.hstack([scores, np.full(rest.shape, -np.inf, np.float32)]), np.hstack([ids, rest])
         filled_first = np.argsort(ids < 0, axis=1, kind="stable")[:, :depth]
@@ -80,11 +84,11 @@ def measure_second_stage(
     for stage, shown in result.samples.items():
         split, sums = getattr(dataset, stage), RankingMetrics([*ranking.ks, model.k], weights)
         ranker = _SplitRanker(model, split, samples[stage], validation if stage == "val" else None)
-        kept = []
-        for rows in _passes(np.arange(len(split))):
-            scores, ids = ranker.rank(rows, shown.ids.shape[1])
+        kept, passes = [], _passes(np.arange(len(split)))
+        rankings = in_threads(partial(ranker.rank, depth=shown.ids.shape[1]), passes)
+        for rows, (scores, ids) in zip(passes, rankings, strict=True):
             sums.update(ids, split.labels.take(rows))
-            is_shown = np.isin(rows, shown.rows)
+            is_shown = shown.rows[np.searchsorted(shown.rows, rows).clip(max=len(shown.rows) - 1)] == rows
             kept.append((scores[is_shown], ids[is_shown]))
         scores, ids = map(np.concatenate, zip(*kept, strict=True))
         reranked[stage] = replace(shown, scores=scores, ids=ids)
