@@ -63,6 +63,7 @@ def test_the_guide(tmp_path):
         wait_for(lambda: log.read_text().count("Swapped") == 2)
         assert_answers_are(first)
         assert len(workers_of(pid) - {victim}) == 2
+        assert not any("libtorch" in Path(f"/proc/{each}/maps").read_text() for each in {pid, *workers_of(pid)})
         metrics = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
         assert f'topk_requests_total{{status="200"}} {len(answers)}.0' in metrics
         run(stop)

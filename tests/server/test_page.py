@@ -1,13 +1,18 @@
+import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from tests.inference.sample_models import save_colour_model, save_identity_model, save_table_model
 from tests.server.browser import open_tab
-from tests.server.live_server import serving
+from tests.server.live_server import running, serving
+from tests.server.test_options import history_model, with_vocabulary
 from topk_train import Predictor
+from topk_train.server.http_server import HttpServer, Settings
+from topk_train.server.schema import Limits
 
 SHOWN_LABELS = "[...document.querySelectorAll('tbody td:nth-child(2)')].map((cell) => cell.innerText)"
 
@@ -44,6 +49,46 @@ def test_a_key_is_asked_for_and_labels_stay_text(tab, tmp_path):
         tab.type_and_enter("#query", "4, 3 2 1")
         tab.wait_for_text("Answered")
         assert tab.value(SHOWN_LABELS) == names[:3]
+
+
+def test_names_reasons_subsets_and_the_threshold_are_shown_and_follow_a_swap(tab, kitchen, tmp_path):
+    named = with_vocabulary(kitchen)
+    server = HttpServer(kitchen, Settings(Limits()))
+    with running(server) as client:
+        tab.send("Page.navigate", url=str(client.base_url))
+        tab.wait_for_text(f"Model {kitchen.model.identity}")
+        server.service.use(named)
+        tab.value("document.querySelector('#explain').click()")
+        tab.type_and_enter("#query", "bitter green tea")
+        tab.wait_for_text("Answered")
+        tab.screenshot(tmp_path / "page.png")
+        (found,) = named.predict(["bitter green tea"], explain=True)
+        assert [cell.splitlines()[0] for cell in tab.value(SHOWN_LABELS)] == [f"<b>{x}</b> {x}" for x in found.labels]
+        tab.wait_for_text(f"Words: {found.reasons[0]['words'][0]['word']} (")
+        tab.wait_for_text(f"Model {named.model.identity}")
+
+        tab.value("document.querySelector('#subset').value = 'last two'; document.querySelector('#explain').click()")
+        tab.type_and_enter("#threshold", "1")
+        tab.wait_for_text("No label is likely enough")
+        tab.type_and_enter("#threshold", "0")
+        tab.wait_for_text("Probability")
+        assert {cell.split()[-1] for cell in tab.value(SHOWN_LABELS)} == set(named.names_of(np.array([8, 9])))
+
+        reasons = {"name_match": {"name": "<i>", "share": 0.5}, "similar_rows": [{"id": "r7", "similarity": 0.25}]}
+        tab.value(f"show({json.dumps({'labels': ['a'], 'scores': [1], 'reasons': [reasons]})})")
+        assert tab.value(SHOWN_LABELS) == ["a\nName: 50% of “<i>” is in the text\nSimilar training rows: r7 (0.25)"]
+
+
+def test_a_history_is_one_item_a_line(tab, tmp_path):
+    with serving(history_model(tmp_path / "model")) as client:
+        tab.send("Page.navigate", url=str(client.base_url))
+        tab.wait_for_text("oldest first")
+        tab.type_and_enter("#query", "red pen\nink\n")
+        tab.wait_for_text("Answered")
+        assert tab.value(SHOWN_LABELS) == ["7"]
+        tab.value("document.querySelector('#repeats').value = 'true'; document.querySelector('button').click()")
+        tab.wait_for_text("\tink\t")
+        assert tab.value(SHOWN_LABELS) == ["ink", "red pen", "7"]
 
 
 def test_a_table_gets_a_field_for_each_column(tab, tmp_path):

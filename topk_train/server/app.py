@@ -124,7 +124,7 @@ class Service:
             model=served.identity,
             served_since=served.since,
             input_kind=predictor.input_kind,
-            columns=_column_roles(model.featurizer) if predictor.input_kind == "columns" else None,
+            columns=column_roles(model.featurizer) if predictor.input_kind == "columns" else None,
             labels=predictor.num_labels,
             k=model.k,
             loss=str(model.loss.get("name")),
@@ -210,7 +210,7 @@ async def _unless_client_leaves(request: Request, answer: Awaitable[list[Predict
         leaving.cancel()
 
 
-def _column_roles(featurizer: Featurizer) -> dict[str, str]:
+def column_roles(featurizer: Featurizer) -> dict[str, str]:
     """The role of each column that the model reads."""
     options = ReadOptions().for_model(featurizer)
     names = {"text": options.text_columns, "category": options.category_columns, "number": options.number_columns}

@@ -15,6 +15,7 @@ from topk_train.errors import UserError
 from topk_train.inference.manifest import MANIFEST_FILE, read_manifest
 from topk_train.inference.predictor import Predictor
 from topk_train.models.reranking.loops import compile_now
+from topk_train.server.app import column_roles
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +33,12 @@ def warm_up(predictor: Predictor) -> None:
     compile_now()
     index = predictor.model.index
     index.search(np.ones((1, index.vectors.shape[1])), index.k)
-    if predictor.input_kind == "text":
-        first = np.zeros(1, np.int64)
-        predictor.predict(predictor.texts_of(first) or predictor.names_of(first))
+    first = np.zeros(1, np.int64)
+    (name,), kind = predictor.texts_of(first) or predictor.names_of(first), predictor.input_kind
+    if kind == "columns":
+        predictor.predict([dict.fromkeys(column_roles(predictor.model.featurizer))])
+    elif (sample := {"text": name, "history": [name], "sparse": {"1": 1}}.get(kind)) is not None:
+        predictor.predict([sample])
 
 
 @dataclass(frozen=True)
