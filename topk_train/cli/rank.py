@@ -6,8 +6,8 @@ import signal
 import sys
 import traceback
 
-from topk_train.cli.fast_imports import import_lightning
 from topk_train.cli.main import explain, log_to_stderr
+from topk_train.cli.start_up import import_lightning
 from topk_train.cli.summary import summary
 from topk_train.parallel.launcher import receive_task, report_failure
 from topk_train.training.config import TrainConfig
