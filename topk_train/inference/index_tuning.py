@@ -15,7 +15,7 @@ MIN_CANDIDATES, CANDIDATE_STEP = 32, 1.2
 # Standard errors to spare, so that the target also holds on new queries. It is wide because misses are rare and come in
 # clumps, and because the cheapest of many settings tends to be a lucky one.
 CONFIDENCE = 3.0
-MISSES_LEFT_TO_PROBING = (0.65, 0.45, 0.25, 0.0)  # Shares of the allowed misses to try; the codes get the rest.
+MISSES_LEFT_TO_PROBING = (0.55, 0.25, 0.0)  # Shares of the allowed misses to try; the codes get the rest.
 # In units of one byte of codes scanned.
 COST_PER_CANDIDATE, COST_PER_CANDIDATE_DIM, COST_PER_PROBE = 5000, 40, 4000
 COST_PER_LABEL = 64  # Of exact search, beside one unit for each entry of the table.
@@ -51,8 +51,8 @@ def _candidate_counts(k: int, labels: int) -> list[int]:
 def _places(codes: "CodeIndex", queries: np.ndarray, wanted: np.ndarray, count: int) -> np.ndarray:
     """Where each wanted id stands among its query's `count` proposals, or `count` if it is absent; 0 for id -1."""
     places = np.where(wanted < 0, 0, count)
-    for row, query in enumerate(queries):
-        columns, found = np.nonzero(wanted[row, :, None] == codes.propose(query, count))
+    for row, proposed in enumerate(codes.propose_for_all(queries, count)):
+        columns, found = np.nonzero((wanted[row, :, None] == proposed) & (proposed >= 0))
         places[row, columns] = found
     return places
 

@@ -66,7 +66,7 @@ def _parts(model: SavedModel, ids: list[int], text: str | None) -> dict[str, set
         return _column_parts(featurizer, set(ids), text)
     if featurizer.kind == "history":  # Its features are its labels.
         return {str(item) if model.label_names is None else model.label_names[item]: {item} for item in ids}
-    return {str(feature + featurizer.index_base): {feature} for feature in ids}
+    return {str(featurizer.raw_id(feature)): {feature} for feature in ids}
 
 
 def raising_words(model: SavedModel, rows: RowContent, row: int, labels: np.ndarray) -> list[list[dict[str, Any]]]:

@@ -42,9 +42,9 @@ def export_model(
     retrieval.samples = result.samples
     vectors = label_vectors.numpy() if isinstance(label_vectors, Tensor) else label_vectors
     index, metrics = retrieval.build(vectors, module, dataset), dict(result.metrics)
+    metrics |= retrieval.measure_tail(index, module, dataset)
     for stage in result.samples:
         metrics |= retrieval.measure(index, dataset, stage)
-    metrics |= retrieval.measure_tail(index, module, dataset)
     validated = result.samples["val"]
     hits = find_hits(validated.ids, dataset.val.labels.take(validated.rows))
     model = SavedModel(

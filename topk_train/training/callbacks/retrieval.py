@@ -44,7 +44,7 @@ def _unseen_labels(dataset: Dataset) -> np.ndarray:
 
 def _is_among(ids: np.ndarray, found: np.ndarray) -> np.ndarray:
     """For each of the (rows, n) `ids`, whether its row of `found` has it."""
-    return np.array([np.isin(row, found_row) for row, found_row in zip(ids, found, strict=True)])
+    return (ids[:, :, None] == found[:, None, :]).any(axis=2)
 
 
 def _encode(module: TopKModule, features: Features, rows: np.ndarray) -> np.ndarray:
@@ -73,6 +73,7 @@ class RetrievalCallback(pl.Callback):
             )
         self.kind, self.recall_target, self.rows, self.every_validation = kind, recall_target, rows, every_validation
         self.samples: dict[str, Sample] = {}
+        self._latest: Any = None
 
     def figures(self, k: int, knows_p: bool) -> list[str]:
         """The keys that a validation gets from this callback."""
@@ -101,6 +102,14 @@ class RetrievalCallback(pl.Callback):
             return build_index(vectors, self.samples["val"].hidden, module.k, kind="exact")
         return index
 
+    def _search(self, index: LabelIndex, stage: str) -> tuple[slice, np.ndarray, np.ndarray]:
+        """Some of a sample's rows, and their scores and ids by the index. The latest search is kept for a second use."""
+        sample = self.samples[stage]
+        if self._latest is None or self._latest[0] is not index or self._latest[1] is not sample:
+            picked = slice(None, None, -(-len(sample.rows) // self.rows))
+            self._latest = index, sample, (picked, *index.search(sample.hidden[picked], index.k))
+        return self._latest[2]
+
     @torch.no_grad()
     def measure_tail(self, index: LabelIndex, module: TopKModule, dataset: Dataset) -> dict[str, float]:
         """The index's recall on rare and on unseen labels, which its overall recall hides. It is logged too.
@@ -110,9 +119,9 @@ class RetrievalCallback(pl.Callback):
         if index.codes is None:
             return {}
         counts, sample = dataset.label_counts, self.samples["val"]
-        picked = _spread(np.arange(len(sample.rows)), self.rows)
+        picked, _, found_ids = self._search(index, "val")
         wanted = sample.ids[picked, : index.k]
-        is_found = _is_among(wanted, index.search(sample.hidden[picked], index.k)[1])
+        is_found = _is_among(wanted, found_ids)
         outcomes = {
             "rare": is_found[(counts[wanted] > 0) & (counts[wanted] <= MOST_ROWS_OF_A_RARE_LABEL)],
             "unseen": is_found[counts[wanted] == 0],
@@ -136,7 +145,7 @@ class RetrievalCallback(pl.Callback):
         ids, recall = sample.ids[picked, : index.k], 1.0
         if index.codes is not None:  # Exact search would find again what the sample holds.
             exact_scores = np.vecdot(index.vectors[ids], hidden[:, None])
-            scores, ids = index.search(hidden, index.k)
+            _, scores, ids = self._search(index, stage)
             recall = search_recall(scores, exact_scores)
         hits = find_hits(ids, getattr(dataset, stage).labels.take(sample.rows[picked]))
         return {
