@@ -164,7 +164,7 @@ class CodeIndex:
         return ids if ids[-1] >= 0 else ids[ids >= 0]
 
     def propose_for_all(self, queries: np.ndarray, count: int) -> np.ndarray:
-        """`propose` for many queries on all cores, shape (rows, count), padded with -1. Near ties may fall otherwise."""
+        """`propose` for many queries on all cores, shape (rows, count), padded with -1. Near ties may differ."""
         return self.codes.search(np.concatenate([self._project(query) for query in queries]), count)[1]
 
     def probing(self, queries: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -103,7 +103,7 @@ class RetrievalCallback(pl.Callback):
         return index
 
     def _search(self, index: LabelIndex, stage: str) -> tuple[slice, np.ndarray, np.ndarray]:
-        """Some of a sample's rows, and their scores and ids by the index. The latest search is kept for a second use."""
+        """Some of a sample's rows, and their scores and ids by the index. The latest search is kept for reuse."""
         sample = self.samples[stage]
         if self._latest is None or self._latest[0] is not index or self._latest[1] is not sample:
             picked = slice(None, None, -(-len(sample.rows) // self.rows))
