@@ -5,11 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.inference.sample_models import save, save_identity_model, save_table_model
 from topk_train import Predictor
 from topk_train.data.featurizers.text import TextFeaturizer
 from topk_train.models.encoders.bag import BagEncoder
-
-from tests.inference.sample_models import save, save_identity_model, save_table_model
 
 
 def words_of(predictor, row):
@@ -22,11 +21,12 @@ def test_pieces_count_for_their_word_and_a_pair_is_named_as_one(tmp_path):
     featurizer = TextFeaturizer.fit(texts, word_pairs=True, word_pieces=True, fold_marks=True)
     encoder = BagEncoder(featurizer.num_features, dim=1)
     encoder.features.weight.fill_(1)
+    encoder.features.weight[featurizer.pair_ids.tolist()] = 5
     encoder.features.weight[featurizer.transform(["ink"]).bags.ids.tolist()] = 0
     predictor = Predictor.load(save(tmp_path / "model", encoder, featurizer, torch.ones(1, 1), k=1))
 
     words, score = words_of(predictor, "(Green) Teapots, green ink qqqq!")
-    assert {"Green", "Teapots"} < words.keys() and len(words) == 3
+    assert words.keys() == {"Green", "Teapots", "Green Teapots"}
     assert sum(words.values()) == pytest.approx(score, abs=1e-3)
     assert words_of(predictor, "teapots teapot")[0].keys() == {"teapots", "teapot"}
     assert words_of(predictor, "绿茶")[0].keys() == {"绿", "茶", "绿茶"}

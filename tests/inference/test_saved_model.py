@@ -108,6 +108,16 @@ def test_huge_files_are_read_only_on_request(folder, monkeypatch):
         ({"index": {}}, "damaged"),
         ({"k": None}, "damaged"),
         ({"k": 0}, "k=0, which must be 1 or more"),
+        ({"k": -1}, "k=-1"),
+        ({"k": 2.5}, "and whole"),
+        ({"k": True}, "k=True"),
+        ({"train_rows": float("inf")}, "train_rows=inf"),
+        ({"threshold": 7}, "from 0 to 1"),
+        ({"index": {"kind": "exact", "k": 0}}, "k=0"),
+        ({"index": {"kind": "ivfpq", "k": 3, "probes": 0, "candidates": 50, "recall": 1}}, "probes=0"),
+        ({"calibration": {"weights": [float("nan")], "bias": 0, "rows": 1}}, "not finite"),
+        ({"featurizer": 5}, "damaged"),
+        ({"encoder": []}, "damaged"),
         ({"encoder": {"kind": "bag", "num_features": 3}}, "damaged"),
         ({"encoder": {"kind": "os.system"}}, "unknown encoder"),
     ],
@@ -116,6 +126,25 @@ def test_a_wrong_manifest_gets_a_message(folder, changes, message):
     edit_manifest(folder, **changes)
     with pytest.raises(UserError, match=message):
         load_model(folder)
+
+
+def test_a_manifest_that_is_nested_too_deep_gets_a_message(folder):
+    (folder / "model.json").write_text("[" * 100_000 + "]" * 100_000)
+    with pytest.raises(UserError, match="not JSON"):
+        load_model(folder)
+
+
+@pytest.mark.parametrize("largest_file", [0, 1000, 200_000])
+def test_a_full_disk_gets_one_message_and_leaves_the_old_model(folder, largest_file):
+    resource, model = pytest.importorskip("resource"), load_model(folder)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"cannot write the model.*free space"):
+            model.changed(k=1).save(folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert load_model(folder).identity == model.identity and list(folder.parent.iterdir()) == [folder]
 
 
 def test_the_wrong_folder_gets_a_hint(folder):

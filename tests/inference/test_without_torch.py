@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.inference.sample_models import SAMPLES, save_identity_model
 from topk_train import Predictor
 from topk_train.cli.main import explain
 from topk_train.data.features import Features
@@ -21,8 +22,6 @@ from topk_train.models.encoders.bag import BagEncoder
 from topk_train.models.encoders.mlp import MlpEncoder
 from topk_train.models.inputs import to_inputs
 from topk_train.ragged import Ragged
-
-from tests.inference.sample_models import SAMPLES, save_identity_model
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -71,8 +70,8 @@ def test_a_narrowed_model_stays_narrow_and_still_gives_torch_objects(kitchen, tm
     assert loaded.identity == narrow.identity != wide.identity
     assert not loaded.row_encoder.table.codes.flags.owndata and not loaded.index.vectors.codes.flags.owndata
 
-    size = len(pickle.dumps(loaded))
-    hidden = loaded.encoder(to_inputs(loaded.featurizer.transform(["green tea"]), loaded.device))
+    features, size = loaded.featurizer.transform(["green tea"]), len(pickle.dumps(loaded))
+    hidden = loaded.encoder(to_inputs(features, loaded.device))
     best = (hidden @ loaded.label_vectors.T).topk(3)
     assert len(pickle.dumps(loaded)) == size
     for model in (narrow, loaded, replace(loaded, k=3), pickle.loads(pickle.dumps(loaded))):

@@ -52,7 +52,7 @@ class Evaluation:
         self.filtered = filtered or {}
         self.ranking = RankingMetrics([k, *ks], propensity_weights(model.label_counts, model.train_rows, *propensity))
         self.by_label = LabelMetrics(k, model.label_counts)
-        self.baseline = BaselineMetrics(k, model.label_counts)
+        self.baseline = BaselineMetrics(k, model.label_counts, (10,) if predictor.input_kind == "history" else ())
         self._recall_sum = 0.0
         if precision is not None and not (type(precision) in (int, float) and 0 < precision <= 1):
             raise UserError(f"precision is a share above 0 and at most 1, as in precision=0.6; got {precision!r}")
@@ -77,10 +77,7 @@ class Evaluation:
         self.ranking.update(top_ids, targets)
         self.by_label.update(top_ids, targets)
         content = content_of(rows.hidden)
-        if content is not None and query.excludes_seen:
-            self.baseline.update(targets, content.bags)
-        else:
-            self.baseline.update(targets)
+        self.baseline.update(targets, content.bags if content and query.excludes_seen else None)
         self._recall_sum += num_rows * self._index_recall(np.asarray(rows.hidden))
         if query.probabilities and num_rows:
             self._count_by_probability(answers, top_ids[:, : self.k], targets)

@@ -10,6 +10,7 @@ from topk_train.inference.encoded_rows import content_of
 from topk_train.inference.query import Query
 from topk_train.inference.saved_model import SavedModel
 from topk_train.inference.second_stage import RowRanking
+from topk_train.ragged import Ragged
 
 ROWS_PER_PASS = 256
 L4_LINK_MARGIN = 0.5
@@ -44,7 +45,9 @@ def best_labels(model: SavedModel, hidden: np.ndarray, query: Query) -> list[Bes
     # L4's link is about the scores that L4 was trained on, which are the first stage's.
     rankings = None if query.variable_size else rerank(model, hidden, exact=query.exact)
     if rankings is None:
-        return _by_first_stage(model, np.asarray(hidden), query)
+        # A recommender's probabilities were fitted to rankings without the seen items.
+        content, leaves_out_seen = content_of(hidden), not getattr(model.featurizer, "allow_repeats", True)
+        return _by_first_stage(model, np.asarray(hidden), query, content.bags if content and leaves_out_seen else None)
     assert model.second_stage is not None
     answers = []
     for row, ranking in enumerate(rankings):
@@ -57,7 +60,7 @@ def best_labels(model: SavedModel, hidden: np.ndarray, query: Query) -> list[Bes
     return answers
 
 
-def _by_first_stage(model: SavedModel, hidden: np.ndarray, query: Query) -> list[BestLabels]:
+def _by_first_stage(model: SavedModel, hidden: np.ndarray, query: Query, seen: Ragged | None) -> list[BestLabels]:
     index, calibration = model.index, model.calibration
     # Probabilities and L4's link compare a score with the best over all labels, whatever the query leaves out.
     reference_depth = calibration.depth if calibration and query.probabilities else 0
@@ -69,7 +72,8 @@ def _by_first_stage(model: SavedModel, hidden: np.ndarray, query: Query) -> list
     for width, rows in _search_passes(query, len(hidden), is_exact=query.exact or index.codes is None):
         if query.allowed is None or reference_depth:
             queries = hidden if len(rows) == len(hidden) else hidden[rows]
-            top_scores, top_ids = index.search_checked(queries, width, at_least=reference_depth, exact=query.exact)
+            depth = reference_depth + (int(seen.lengths[rows].max()) if seen and reference_depth else 0)
+            top_scores, top_ids = index.search_checked(queries, width, at_least=depth, exact=query.exact)
         for place, row in enumerate(rows):
             excluded, allowed = query.excluded_in(row), query.allowed_in(row)
             if allowed is not None:
@@ -83,7 +87,11 @@ def _by_first_stage(model: SavedModel, hidden: np.ndarray, query: Query) -> list
             if is_blind[row]:
                 answers[row] = _blind_answer(scores, ids, query)
             elif reference_depth:
-                answers[row] = _confident_answer(scores, ids, top_scores[place], query, calibration)
+                reference = top_scores[place]
+                if seen:  # The lowest score fills up, for a user who has seen nearly every item.
+                    unseen = reference[~np.isin(top_ids[place], seen.row(row))]
+                    reference = np.append(unseen, np.full(reference_depth, reference[-1]))
+                answers[row] = _confident_answer(scores, ids, reference, query, calibration)
             else:
                 answers[row] = BestLabels(ids, scores)
     return [answers[row] for row in range(len(hidden))]

@@ -1,6 +1,5 @@
 """Says why a label was suggested: the parts of the input that raised it, and what the second stage found."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
@@ -17,7 +16,11 @@ from topk_train.models.reranking.source import RowContent
 
 MOST_WORDS = 5
 LEAST_SHARE_OF_STRONGEST = 0.1  # Nearly every word adds a little to nearly every label.
-_OUTER_PUNCTUATION = re.compile(r"^[\"'“”‘’«»„(\[{¿¡]+|(?<![\"'“”‘’«»)\]},.;:!?])[\"'“”‘’«»)\]},.;:!?]+$")
+_OUTER_PUNCTUATION = "\"'“”„«»()[]{}¿¡,.;:!?\u2018\u2019"
+
+
+def _bare(word: str) -> str:
+    return word.strip(_OUTER_PUNCTUATION) or word
 
 
 def _text_parts(featurizer: TextFeaturizer, text: str) -> dict[str, set[int]]:
@@ -36,11 +39,11 @@ def _text_parts(featurizer: TextFeaturizer, text: str) -> dict[str, set[int]]:
     features = {word: set(bags.row(place).tolist()) for place, word in enumerate(singles)}
     for place, (first, second) in enumerate(pairs, start=len(singles)):
         if own := set(bags.row(place).tolist()) - features[first] - features[second]:
-            features[first + ("" if is_unspaced(first) and is_unspaced(second) else " ") + second] = own
+            space = "" if is_unspaced(first) and is_unspaced(second) else " "
+            features.setdefault(_bare(first) + space + _bare(second), set()).update(own)
     parts, spelling = defaultdict(set), {}
     for word, ids in features.items():
-        bare = _OUTER_PUNCTUATION.sub("", word) or word
-        parts[spelling.setdefault(bare.casefold(), bare)] |= ids
+        parts[spelling.setdefault(_bare(word).casefold(), _bare(word))] |= ids
     return parts
 
 

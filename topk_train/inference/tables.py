@@ -48,6 +48,8 @@ class NarrowTable:
     @classmethod
     def empty(cls, rows: int, dim: int, bits: int, tail_columns: int = 0) -> Self:
         """A table whose rows are yet to be assigned."""
+        if dim - tail_columns == 1:  # It fills a byte either way, and `table_from` tells the bits by the width.
+            bits = 8
         codes = np.empty((rows, -(-(dim - tail_columns) * bits // 8)), np.int8)
         return cls(codes, np.empty(rows, np.float32), np.empty((rows, tail_columns), np.float32), bits, dim)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from topk_train.inference.row_encoders import FEATURE_TABLE, BagArrays, RowEncoder, row_encoder_for
 from topk_train.inference.tables import PARTS, NarrowTable, VectorTable, row_blocks, table_arrays
+from topk_train.models.encoders.history import HistoryEncoder
 from topk_train.training.module import TopKModule
 
 FEWEST_ENTRIES_TO_NARROW = 2**20  # Under 4 MB there is little to save.
@@ -59,19 +60,21 @@ class ServedTables:
         if dim <= 2 * LABEL_TAIL_COLUMNS:  # The scales and the tail would take what the codes save.
             self._label_bits = 32
         self._feature_bits = 32
-        if module.encoder.kind == "bag":
+        if module.encoder.kind in ("bag", "history"):
             self._feature_bits = choose_bits(bits, module.encoder.spec()["num_features"] * dim, is_label_table=False)
         self._labels: NarrowTable | None = None
         self._features: NarrowTable | None = None
 
     def after(self, finish_labels: LabelFinisher | None) -> LabelFinisher | None:
         """A `finish_labels` for `train_and_test` that runs the given one, and then narrows the tables."""
-        if self._label_bits == self._feature_bits == 32:
+        if self._label_bits == self._feature_bits == 32 and not isinstance(self._module.encoder, HistoryEncoder):
             return finish_labels
 
         def finish_and_narrow(weight: Tensor, labels: range) -> None:
             if finish_labels is not None:
                 finish_labels(weight, labels)
+            if isinstance(self._module.encoder, HistoryEncoder):
+                self._module.encoder = self._module.encoder.as_bag()
             if self._label_bits < 32:
                 self._labels = _narrow_in_place(weight, self._label_bits, LABEL_TAIL_COLUMNS)
             if self._feature_bits < 32:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from torch import Tensor
 
 from topk_train.errors import UserError
@@ -50,13 +49,6 @@ class BestWeightsCallback(pl.Callback):
     def load_best(self, module: TopKModule) -> None:
         """Put the best weights back into `module`."""
         module.load_state_dict(self._weights)
-
-    def gather_label_vectors(self, module: TopKModule) -> Tensor | None:
-        """All labels' best vectors as float32 on the CPU, for rank 0; None for the others. Every rank calls this."""
-        shards = module.head.shards.gather_uneven(module.head.table.weight.detach())
-        if module.ranks.rank > 0:
-            return None
-        return (shards[0] if len(shards) == 1 else torch.cat(shards)).float().cpu()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn != "fit":

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from topk_train.parallel.signals import Preempted, catch_stop_signals
 from topk_train.training.callbacks.best_weights import BestWeightsCallback
 from topk_train.training.checkpoint import (
     checkpoint_name,
     load_tensors,
-    read_label_vectors,
     remove_checkpoints,
     save_checkpoint,
 )
@@ -83,13 +81,6 @@ class CheckpointCallback(BestWeightsCallback):
 
     def load_best(self, module: TopKModule) -> None:
         load_tensors(self.best, module)
-
-    def gather_label_vectors(self, module: TopKModule) -> Tensor | None:
-        if not module.is_sharded:
-            return super().gather_label_vectors(module)
-        # Through the files, no other rank needs room for the whole table.
-        is_first = module.ranks.rank == 0
-        return read_label_vectors(self.best, module.head.num_labels, module.encoder.dim) if is_first else None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Before this hook and after training there is nothing to save, so a signal may simply end the process.

@@ -14,7 +14,9 @@ from topk_train.inference.index import KINDS, LabelIndex, build_index, search_re
 from topk_train.inference.index_tuning import Effort, exact_cost
 from topk_train.inference.tables import VectorTable
 from topk_train.metrics import find_hits
+from topk_train.metrics.hits import best_without
 from topk_train.models.inputs import to_inputs
+from topk_train.ragged import Ragged
 from topk_train.training.callbacks.sample import Sample
 from topk_train.training.module import TopKModule
 
@@ -45,6 +47,16 @@ def _unseen_labels(dataset: Dataset) -> np.ndarray:
 def _is_among(ids: np.ndarray, found: np.ndarray) -> np.ndarray:
     """For each of the (rows, n) `ids`, whether its row of `found` has it."""
     return (ids[:, :, None] == found[:, None, :]).any(axis=2)
+
+
+def _search_without(index: LabelIndex, hidden: np.ndarray, excluded: Ragged) -> tuple[np.ndarray, np.ndarray]:
+    """The index's best k scores and ids for each row, less the row's `excluded` labels, as a prediction finds them."""
+    scores, ids = np.empty((len(hidden), index.k), np.float32), np.empty((len(hidden), index.k), np.int64)
+    for spare in np.unique(excluded.lengths).tolist():
+        rows = np.flatnonzero(excluded.lengths == spare)
+        found = index.search(hidden[rows], index.k + spare)
+        scores[rows], ids[rows] = best_without(*found, excluded.take(rows), index.k)
+    return scores, ids
 
 
 def _encode(module: TopKModule, features: Features, rows: np.ndarray) -> np.ndarray:
@@ -102,12 +114,16 @@ class RetrievalCallback(pl.Callback):
             return build_index(vectors, self.samples["val"].hidden, module.k, kind="exact")
         return index
 
-    def _search(self, index: LabelIndex, stage: str) -> tuple[slice, np.ndarray, np.ndarray]:
+    def _search(self, index: LabelIndex, dataset: Dataset, stage: str) -> tuple[slice, np.ndarray, np.ndarray]:
         """Some of a sample's rows, and their scores and ids by the index. The latest search is kept for reuse."""
         sample = self.samples[stage]
         if self._latest is None or self._latest[0] is not index or self._latest[1] is not sample:
             picked = slice(None, None, -(-len(sample.rows) // self.rows))
-            self._latest = index, sample, (picked, *index.search(sample.hidden[picked], index.k))
+            if (excluded := getattr(dataset, stage).excluded) is None:
+                found = index.search(sample.hidden[picked], index.k)
+            else:
+                found = _search_without(index, sample.hidden[picked], excluded.take(sample.rows[picked]))
+            self._latest = index, sample, (picked, *found)
         return self._latest[2]
 
     @torch.no_grad()
@@ -119,7 +135,7 @@ class RetrievalCallback(pl.Callback):
         if index.codes is None:
             return {}
         counts, sample = dataset.label_counts, self.samples["val"]
-        picked, _, found_ids = self._search(index, "val")
+        picked, _, found_ids = self._search(index, dataset, "val")
         wanted = sample.ids[picked, : index.k]
         is_found = _is_among(wanted, found_ids)
         outcomes = {
@@ -145,7 +161,7 @@ class RetrievalCallback(pl.Callback):
         ids, recall = sample.ids[picked, : index.k], 1.0
         if index.codes is not None:  # Exact search would find again what the sample holds.
             exact_scores = np.vecdot(index.vectors[ids], hidden[:, None])
-            _, scores, ids = self._search(index, stage)
+            _, scores, ids = self._search(index, dataset, stage)
             recall = search_recall(scores, exact_scores)
         hits = find_hits(ids, getattr(dataset, stage).labels.take(sample.rows[picked]))
         return {
