@@ -191,10 +191,24 @@ def test_a_vocabulary_names_its_ids_also_for_later_files(tmp_path, name, content
     assert load_files(path, path, label_texts=vocabulary).num_labels == 2
 
 
-def test_numbered_ids_need_not_count_from_0(tmp_path):
-    names = write(tmp_path, "7\ttea\n1\tink\n", "names")
+@pytest.mark.parametrize("content", ["7\ttea\n1\tink\n", '{"7": "tea", "1": "ink"}'])
+def test_numbered_ids_need_not_count_from_0(tmp_path, content):
+    names = write(tmp_path, content, "names")
     for content in ("7\tleaf\n1\tpen\n", "text,label\nleaf,7\npen,1\n"):
         assert rows_of(write(tmp_path, content), label_names=names) == [("leaf", ["tea"]), ("pen", ["ink"])]
+
+
+def test_a_list_of_names_may_have_numbers_after_them_but_must_fit_the_rows(tmp_path):
+    path = write(tmp_path, "text,label\nleaf,tea\npen,ink\n")
+    for content in ("ink\t0\ntea\t1\n", "ink\t812\ntea\t97\n", '{"ink": 0, "tea": 1}'):
+        assert load_files(path, path, label_names=write(tmp_path, content, "names")).label_names == ["ink", "tea"]
+    with pytest.raises(UserError, match="names, line 1: no training row has 'ink = black'"):
+        load_files(path, label_names=write(tmp_path, "ink = black\ntea = green\n", "names"))
+
+
+def test_a_list_that_numpy_shortened_is_refused(tmp_path):
+    with pytest.raises(UserError, match="line 2, 'labels': the list .* was shortened"):
+        labels_of(tmp_path, ["[0 0 1 ... 0 0 0]"])
 
 
 def test_a_model_remembers_the_columns_that_were_found(tmp_path):
@@ -264,7 +278,7 @@ def test_a_sheet_with_a_title_and_short_rows(tmp_path, caplog):
     book = openpyxl.Workbook()
     for row in (["Export"], [], ["id", "text", "labels"], [1, 'a "b"\nc', "tea|hot"], [2, "pen", 7], [3, "none"]):
         book.active.append(row)
-    book.create_sheet("notes").append(["read me"])
+    book.create_sheet("notes", 0).append(["read me"])
     book.save(tmp_path / "book")
     assert rows_of(tmp_path / "book") == [('a "b"\nc', ["tea", "hot"]), ("pen", ["7"]), ("none", [])]
     assert "and not ['notes']" in caplog.text

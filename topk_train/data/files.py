@@ -136,7 +136,8 @@ def load_files(
             rows[name] = gather(read_files(inputs, labels, request, numbering), like=rows.get("train"))
             request.key_column, request.may_infer_roles = None, False
         fix = "write name<tab>text on each line, or give label_names, a file with the name that belongs to each line"
-        known.check_texts(rows["train"].labels, str(label_texts), fix)
+        if start is None:  # An update may give texts only for the labels that it adds.
+            known.check_texts(rows["train"].labels, str(label_texts), fix)
         remembered = request.options.remembered()
         if numbering and numbering.by_id:
             remembered["found"] = remembered.get("found", {}) | {"label_ids": earlier_ids | numbering.by_id}
@@ -144,10 +145,16 @@ def load_files(
         # Label numbers in later files then mean the model's own ids, with no list of names at hand.
         if numbering and earlier_names[: len(numbering.names)] == numbering.names[: len(earlier_names)]:
             remembered["labels_are_numbered"] = True
-        return assemble(
+        dataset = assemble(
             rows["train"], rows.get("val"), rows.get("test"),
             known=known, splitting=splitting, featurizing=featurizing, read_options=remembered, start=start,
         )  # fmt: skip
+        if reading.label_names and start is None and not dataset.label_counts[: len(set(known.names))].any():
+            raise UserError(
+                f"{reading.label_names}, line 1: no training row has {known.names[0]!r:.60} or any label below it; "
+                "write one name a line, as the rows spell them, or id<tab>name"
+            )
+        return dataset
 
     if cache and start is None:
         files: list[Path] = [

@@ -35,7 +35,7 @@ OPTIONS = (
 )
 
 
-def known_labels(labels: Labels, label_texts: Any) -> KnownLabels:
+def known_labels(labels: Labels, label_texts: Any, is_update: bool = False) -> KnownLabels:
     """The labels that belong to the set even without a row: a matrix's columns, and those that have a text."""
     names = list(labels.classes) if labels.form == "matrix" and labels.rows.names is not None else []
     if label_texts is None:
@@ -61,7 +61,8 @@ def known_labels(labels: Labels, label_texts: Any) -> KnownLabels:
             raise UserError(f"label_texts: the text of {key!r} must be a string, but got {text!r:.60}")
     given = {key: text.strip() if isinstance(text, str) else "" for key, text in zip(keys, texts, strict=True)}
     known = KnownLabels([*names, *keys], given)
-    known.check_texts(labels.rows, "label_texts", "use the labels of y as its keys")
+    if not is_update:  # An update may give texts only for the labels that it adds.
+        known.check_texts(labels.rows, "label_texts", "use the labels of y as its keys")
     return known
 
 
@@ -148,7 +149,7 @@ def from_arrays(
         train,
         held_out("validation", validation),
         held_out("test", test),
-        known=known_labels(labels, label_texts),
+        known=known_labels(labels, label_texts, is_update=start is not None),
         splitting=splitting,
         featurizing=featurizing,
         read_options=reading.remembered(),

@@ -53,11 +53,22 @@ def _one_file(path: str | Path) -> Path:
     return paths[0]
 
 
+def _id_and_name(pairs: Sequence[Sequence[str]]) -> list[dict[str, Any]]:
+    """Pairs as records. Where only the second of each is a number, it is the id, as in {"tea": 0}, or else a count."""
+    firsts, seconds = ([pair[side].strip() for pair in pairs] for side in (0, 1))
+    if all(map(str.isdecimal, seconds)) and not all(map(str.isdecimal, firsts)):
+        firsts, seconds = (seconds if set(seconds) == set(map(str, range(len(pairs)))) else firsts), firsts
+    return [{"uri": first, "name": second} for first, second in zip(firsts, seconds, strict=True)]
+
+
 def _records(source: Source) -> list[dict[str, Any]] | None:
     """The records of a table, or None for plain lines."""
     name, options = binary_format(source) or json_format(source), ReadOptions()
     if name in ("json", "jsonl"):
-        return [record for _, record, _ in json_records.records(source, name == "json")]
+        records = [record for _, record, _ in json_records.records(source, name == "json")]
+        pairs = records[0].get("input", records[0]) if len(records) == 1 else None
+        is_mapping = isinstance(pairs, dict) and pairs.keys().isdisjoint(KEY_NAMES + TEXT_NAMES)
+        return _id_and_name([(key, str(value)) for key, value in pairs.items()]) if is_mapping else records  # type: ignore[union-attr]
     if name in TABLES or source.extension in (".csv", ".tsv"):
         header = [] if name else table.find_layout(source, Request(options, False)).names
         if name or not set(map(plain_name, header)).isdisjoint(KEY_NAMES + TEXT_NAMES):
@@ -116,14 +127,13 @@ def names_by_id(ids: list[str] | None, names: list[str]) -> dict[str, str]:
 def read_vocabulary(path: str | Path, encoding: str | None = None) -> tuple[list[str], dict[str, str]]:
     """The names of label 0, 1, …, and of each id if the file has ids: from lines, id<tab>name, or records."""
     with open_source(_one_file(path), encoding) as source:
-        if (records := _records(source)) is not None:
+        if (records := _records(source)) is None:
+            names, ids = _plain_lines(source), None
+            if names and all("\t" in line for line in names if line.strip()):
+                records = _id_and_name([line.split("\t") for line in names if line.strip()])
+        if records is not None:
             listed, titles = _from_records(records, source)
             names, ids = (titles, listed.names) if titles else (listed.names or listed.texts, listed.ids)
-        else:
-            names, ids = _plain_lines(source), None
-            if all("\t" in line for line in names if line.strip()):
-                cells = [line.split("\t") for line in names if line.strip()]
-                names, ids = [row[1] for row in cells], [clean_name(row[0]) for row in cells]
     if not names:
         raise source.error(None, "the file names no labels; write one name a line")
     names = made_distinct(list(map(clean_name, names)), path)

@@ -20,6 +20,8 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any, TypeAlias
 
+import numpy as np
+
 from topk_train.data.limits import MAX_LINE_BYTES
 from topk_train.errors import UserError
 
@@ -46,6 +48,11 @@ def expand_paths(paths: Paths, folders: bool = False) -> list[Path]:
     if not found:
         raise UserError("the list of files is empty; name at least one file")
     return found
+
+
+def line_ends(data: bytes) -> np.ndarray:
+    """The place of each \\n. NumPy finds them several times faster than `bytes.count` does."""
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
 
 
 class _Replayed(io.RawIOBase):
@@ -106,6 +113,11 @@ class Source:
                 raise self.error(None, f"cannot read the file: {error.strerror}") from None  # type: ignore[union-attr]
             raise self.error(None, f"the file is damaged or cut short ({error}); copy or download it again") from None
 
+    def holds(self, byte: bytes) -> bool:
+        """Whether the byte is anywhere in the file, which is far quicker to tell than what the text holds."""
+        with self._bytes() as file:
+            return any(byte in block for block in iter(lambda: file.read(BLOCK_BYTES), b""))
+
     def _texts(self, size: int) -> Iterator[str]:
         """The text in pieces of about `size`, which end where a line does unless it is over the limit."""
         marked = json.detect_encoding(self.head)  # The standard library's reader of byte-order marks.
@@ -141,7 +153,7 @@ class Source:
                 raise self.error(line + text.count("\n", 0, error.start), f"{cause}; {fix}") from None
             self.bytes_read += len(data)
             yield line, data
-            line += data.count(b"\n")
+            line += len(line_ends(data))
 
     def blocks(self) -> Iterator[tuple[int, bytes]]:
         """Runs of whole lines, each with the number of its first line."""

@@ -49,7 +49,7 @@ def listed(names: Sequence[str], separator: str = ",") -> str:
 
 def header_strength(names: Sequence[str], request: Request) -> int:
     """How many of the three roles (inputs, labels, id) these names fill."""
-    options, present = request.options, set(map(plain_name, names))
+    options, present = request.options, {plain_name(name) for name in names if len(name) < 200}
     inputs = options.input_columns or options.earlier("inputs", [])
     roles = (
         options.input_columns or [*inputs, *TEXT_NAMES, *VECTOR_NAMES],

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import orjson
 
 from topk_train.data.chunk import Chunk
@@ -15,7 +16,7 @@ from topk_train.data.reading.formats.columns import LABEL_NAMES, header_strength
 from topk_train.data.reading.formats.records import Table, frame_of, in_batches, read_table
 from topk_train.data.reading.frames import Frame, plain_name
 from topk_train.data.reading.options import Request
-from topk_train.data.reading.source import Source
+from topk_train.data.reading.source import Source, line_ends
 
 REMARKS = ("#", "//", "```")  # No line of JSON starts so: these are comments, or a Markdown fence.
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,]+|(?:#|//|```).*)*")
@@ -61,8 +62,8 @@ def _arrow_frame(source: Source, first_line: int, data: bytes) -> Frame | None:
     import pyarrow.json
 
     types = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-    lines = data.count(b"\n")
-    if not data.startswith(b"{") or data.count(b"}\n{") != lines - 1:
+    lines = len(ends := line_ends(data))
+    if not data.startswith(b"{") or (np.frombuffer(data, np.uint8)[ends[:-1] + 1] != ord("{")).any():
         return None
     try:
         schema = {

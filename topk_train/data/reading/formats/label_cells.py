@@ -9,6 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
+from html.entities import html5
 from itertools import chain
 from typing import Any
 
@@ -19,7 +20,7 @@ from topk_train.data.reading.cells import is_missing
 from topk_train.data.reading.frames import Frame, plain_name
 from topk_train.data.reading.options import Request
 from topk_train.data.reading.tally import Tally
-from topk_train.data.rows import offsets_of
+from topk_train.data.rows import keep_entries, offsets_of
 from topk_train.errors import UserError
 from topk_train.ragged import Ragged
 
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 SEPARATORS = "|;,\n"  # The likeliest first: a comma is often part of a name, and a bar hardly ever.
 KEY_NAMES = ("uri", "label", "uid", "name", "id", "tag", "category", "class")  # What names a label in a record.
-_ENTITY = re.compile(r"&#?\w+;")  # The semicolon of &amp; separates nothing.
+_ENTITY = re.compile(r"&(?:#\w+;|(\w+;))")
 _LITERAL = re.compile(r"""\[\s*(["'{\d].*)?\]|c?\(\s*["'].*\)|\{\s*["'].*\}""", re.DOTALL)
 _BRACKETED = re.compile(r"\[[^\[\]]*\]|c?\([^()]*\)|\{[^{}]*\}|set\(\)|(?:<[^<>]+>[\s,;|]*)+")
 _ITEM = re.compile(r"""\s*(?:"([^"]*)"|([^,]+))""")
@@ -82,9 +83,14 @@ def _bits(cell: Any) -> list[bool] | None:
     return None if None in bits else bits  # type: ignore[return-value]
 
 
+def _masked(text: str) -> str:
+    """The text with NUL for the semicolon of each HTML entity, such as &amp;, which separates nothing."""
+    return _ENTITY.sub(lambda found: found[0] if found[1] and found[1] not in html5 else found[0][:-1] + "\0", text)
+
+
 def _parts(cell: str, separator: str) -> list[str]:
     if separator == ";" and "&" in cell:
-        return [part.replace("\0", ";") for part in _ENTITY.sub(lambda found: found[0][:-1] + "\0", cell).split(";")]
+        return [part.replace("\0", ";") for part in _masked(cell).split(";")]
     return cell.split(None if separator == " " else separator) if separator else [cell]
 
 
@@ -126,10 +132,10 @@ class LabelCells:
             elif _BRACKETED.fullmatch(cell):
                 self._bracketed += strings[cell]
         self._strings.add(strings)
-        joined = _ENTITY.sub("", "\0".join(strings))
+        joined = _masked("\0".join(strings))
         for separator in (one for one in SEPARATORS + " " if one in joined and one not in self._examples):
             row = next(row for row, cell in enumerate(cells) if isinstance(cell, str) and cell.strip() in strings
-                       and separator in _ENTITY.sub("", cell.strip()))  # fmt: skip
+                       and separator in _masked(cell.strip()))  # fmt: skip
             self._examples[separator] = cells[row], frame.locate(row)
 
     def settle(self) -> None:
@@ -215,6 +221,8 @@ class LabelCells:
             return _parts(cell, self.separator)
         if (value := _literal(cell)) is not None:
             return value
+        if cell[:1] == "[" and re.search(r"\s\.\.\.\s", cell):
+            raise ValueError(f"the list {cell!r:.60} was shortened when it was written; save it with tolist()")
         if cell[:1] == "<" and self.has_brackets and _BRACKETED.fullmatch(cell):
             return re.findall(r"<([^<>]+)>", cell)
         inner = self._unwrapped(cell)
@@ -232,7 +240,19 @@ class LabelCells:
         cells = frame.cells(column)
         if self.width:
             return marked_rows(np.array([_bits(cell) or [False] * self.width for cell in cells]))
+        if set(map(type, cells)) == {str} and self.separator not in ("", "none"):
+            joined = "".join(cells)
+            if not (any(mark in joined for mark in "[({<") or _masked(joined) != joined):
+                return cleaned_rows([cell.split(None if self.separator == " " else self.separator) for cell in cells])
         return LabelRows.of(cells if self.are_clean_lists(cells) else frame.convert(column, self.names))
+
+
+def cleaned_rows(rows: Sequence[Sequence[str]]) -> LabelRows:
+    """Lists of names as they are written. Each distinct name is cleaned once, and empty ones are dropped."""
+    labels = LabelRows.of(rows)
+    distinct = LabelRows.of([["", *map(clean_name, labels.names or ())]])
+    ids = distinct.rows.ids[1:][labels.rows.ids] - 1
+    return LabelRows(keep_entries(Ragged(labels.rows.offsets, ids), ids >= 0), (distinct.names or [])[1:])
 
 
 def option_for(separator: str) -> str:

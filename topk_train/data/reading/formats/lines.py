@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from topk_train.data.chunk import Chunk, LabelRows, no_labels
-from topk_train.data.reading.formats.label_cells import clean_name
+from topk_train.data.reading.formats.label_cells import cleaned_rows
 from topk_train.data.reading.formats.records import in_batches
 from topk_train.data.reading.options import Request
 from topk_train.data.reading.source import Source
@@ -31,7 +31,6 @@ def read_fasttext(source: Source, request: Request) -> Iterator[Chunk]:
         labels = [row[1::2] for row in pieces]
         if separator not in (None, "none"):
             labels = [[part.removeprefix(prefix) for name in row for part in name.split(separator)] for row in labels]
-        labels = [list(filter(None, map(clean_name, row))) for row in labels]
         texts = ["".join(row[::2]).strip() for row in pieces]
         stray = next((number for (number, _), text in zip(batch, texts, strict=True) if prefix in text), None)
         if stray and request.is_first("stray prefix"):
@@ -39,7 +38,7 @@ def read_fasttext(source: Source, request: Request) -> Iterator[Chunk]:
                 "%s, line %d: a %s is read as text, because a quote or another character comes right before it",
                 source.path, stray, prefix,
             )  # fmt: skip
-        yield Chunk(texts, LabelRows.of(labels))
+        yield Chunk(texts, cleaned_rows(labels))
 
 
 def read_pecos(source: Source, request: Request) -> Iterator[Chunk]:

@@ -10,7 +10,7 @@ from typing import Any
 from topk_train.data.reading.formats.records import Record, Table, in_batches, read_table
 from topk_train.data.reading.frames import Frame
 from topk_train.data.reading.options import Request
-from topk_train.data.reading.source import Source
+from topk_train.data.reading.source import BLOCK_BYTES, Source
 from topk_train.errors import UserError
 
 _BATCH_ROWS = 2048
@@ -39,7 +39,9 @@ def batches(file: Any, columns: list[str] | None = None) -> Iterator[list[Record
 def _frames(source: Source, wanted: Callable[[str], bool]) -> Iterator[Frame]:
     with open_parquet(source) as file:
         names, first = file.schema_arrow.names, 0
-        for batch in file.iter_batches(_BATCH_ROWS, columns=list(filter(wanted, names)), use_threads=False):
+        size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+        rows = min(_BATCH_ROWS, 1 + 2 * BLOCK_BYTES * file.metadata.num_rows // max(1, size))
+        for batch in file.iter_batches(rows, columns=list(filter(wanted, names)), use_threads=False):
             batch.validate(full=True)
             frame = Frame.from_arrow(batch, lambda row, first=first: f"{source.path}, row {first + row}")  # type: ignore[misc]
             yield replace(frame, columns=dict.fromkeys(names) | frame.columns)

@@ -1,6 +1,7 @@
 """CSV and TSV, which pyarrow splits into cells. What is ours is finding the header, and what quotes mean."""
 
 import csv
+import io
 import logging
 import re
 from collections import Counter
@@ -14,16 +15,16 @@ from topk_train.data.reading.formats.columns import header_strength
 from topk_train.data.reading.formats.records import Table, read_table
 from topk_train.data.reading.frames import Frame
 from topk_train.data.reading.options import ReadOptions, Request
-from topk_train.data.reading.source import Source
+from topk_train.data.reading.source import Source, line_ends
 from topk_train.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 DELIMITERS = "\t,;|"
-_MAX_TITLE_LINES = 20
+MAX_TITLE_LINES = 20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[\s,;]*', re.IGNORECASE)
 # A row in which a cell that starts with a quote also ends with one; or else, all the rest. D is the delimiter.
-_ROW = rb'(?:[^"\n]++|(?<![^D\n])"(?:[^"]++|"")*+"(?=[D\n])|(?<=[^D\n])(?<!D )")*+\n|(?s:.+)'
+_ROW = rb'(?>(?:[^"\n]++|(?<![^D\n])"(?>(?:[^"]++|"")*)"(?=[D\n])|(?<=[^D\n])(?<!D )")*)\n|(?s:.+)'
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def split_line(line: str, delimiter: str) -> list[str]:
 def find_layout(source: Source, request: Request) -> Layout:
     """The delimiter and the line that best make a header. Lines above it are a title."""
     options = request.options
-    lines = list(enumerate(source.first_lines[:_MAX_TITLE_LINES], 1))
+    lines = list(enumerate(source.first_lines[:MAX_TITLE_LINES], 1))
     hint = _EXCEL_HINT.fullmatch(lines[0][1])
     delimiters = options.delimiter or (hint[1] if hint else "\t" if options.format == "tsv" else DELIMITERS)
     lines = [(number, line) for number, line in lines[bool(hint) :] if line.strip(delimiters + ' "')] or [(1, "")]
@@ -73,12 +74,12 @@ def _rows(source: Source, layout: Layout, quoting: str) -> Iterator[tuple[list[i
     for first_line, data in source.blocks():
         data = rest + data.split(b"\n", max(0, layout.header_line + 1 - first_line))[-1].replace(b"\r", b" ")
         if quoting == "none" or b'"' not in data:
-            rows = data.splitlines(keepends=True)
-            lines = list(range(line, line + len(rows) + 1))
+            rows, rest = io.BytesIO(data).readlines(), b""
         else:
             *rows, rest = row.findall(data + b"\0")  # The last byte makes a rest, even after a whole row.
-            rest, lines = rest[:-1], list(accumulate((row.count(b"\n") for row in rows), initial=line))
-        line = lines.pop()
+            rest = rest[:-1]
+        is_one_a_line = len(line_ends(data)) == len(rows)
+        *lines, line = accumulate((1 if is_one_a_line else row.count(b"\n") for row in rows), initial=line)
         yield lines, rows
         if len(rest) > MAX_LINE_BYTES:
             break
@@ -97,7 +98,7 @@ def _parse(source: Source, layout: Layout, quoting: str, lines: list[int], rows:
 
     delimiter, names = layout.delimiter, layout.names
     blank, header = f'{delimiter} \t"\n'.encode(), source.first_lines[layout.header_line - 1].encode(errors="replace")
-    skipped = {b"```\n", header + b"\n"} if layout.header_line and len(names) > 1 else {b"```\n"}
+    skipped = [b"```\n", header + b"\n"] if layout.header_line and len(names) > 1 else [b"```\n"]
     # In a file of queries, a line of empty cells or an empty line of the only column is a query.
     kept = [
         row not in skipped and (bool(row.lstrip(blank)) or (queries and row.count(blank[:1]) == len(names) - 1))
@@ -105,9 +106,9 @@ def _parse(source: Source, layout: Layout, quoting: str, lines: list[int], rows:
     ]
     if not all(kept):
         lines, rows = list(compress(lines, kept)), list(compress(rows, kept))
-    data, faulty = b"".join([b"\n", *rows]), []  # pyarrow would drop a byte-order mark at the start.
     if not rows:
         return Frame({}, 0)
+    data, faulty = b"".join([b"\n", *rows]), []  # pyarrow would drop a byte-order mark from a first line.
     try:
         table = pa.csv.read_csv(
             pa.BufferReader(data),
@@ -137,13 +138,16 @@ def _rows_near_quotes(source: Source, layout: Layout, quoting: str) -> int | Non
 def _find_quoting(source: Source, layout: Layout, options: ReadOptions) -> str | None:
     """Whether quotes enclose cells, as in CSV, or are text, as in much TSV. None if no row depends on it."""
     earlier = options.earlier("quoting") if options.earlier("delimiter") == layout.delimiter else None
-    if not (plain_rows := _rows_near_quotes(source, layout, "none")):
+    if not (plain_rows := source.holds(b'"') and _rows_near_quotes(source, layout, "none")):
         return "csv" if plain_rows is None else None
     if earlier == "none" or _rows_near_quotes(source, layout, "csv") is None:
         return "none" if earlier == "none" or layout.delimiter == "\t" else "csv"  # Broken CSV is then refused.
     rows = chain.from_iterable(zip(*block, strict=True) for block in _rows(source, layout, "csv"))
     line, row = next(((line, row) for line, row in rows if row.count(b"\n") > 1), (0, b""))
-    if line and not earlier and (len(layout.names), source.extension) != (1, ".csv"):
+    if line and (earlier or (len(layout.names), source.extension) == (1, ".csv")):
+        fix = "if each line is a row, set quoting=none"
+        logger.warning("%s, line %d: the lines inside these quotes are one row; %s", source.path, line, fix)
+    elif line:
         text = row.decode().removesuffix("\n")
         raise source.error(
             line, "a quote opens here and closes on a later line, yet each line is also a whole row; choose one:\n"
