@@ -1,9 +1,9 @@
 """Parses lines such as `3,7 0:0.5 12:1`. `data.reading.formats.sparse_lines.parse_plainly` is its plain twin."""
 
+from typing import Any
+
 import numpy as np
 from numba import njit
-
-from topk_train.kernels.jit import cached
 
 TAB, NEWLINE, SPACE, PLUS, COMMA, MINUS, POINT, ZERO, NINE, COLON, UPPER_E, LOWER_E = b"\t\n +,-.09:Ee"
 _MAX_ID = 2**31 - 1
@@ -55,7 +55,15 @@ def _decimal(data: np.ndarray, at: int) -> tuple[float, int]:
     return sign * (digits * _POWERS[exponent] if exponent >= 0 else digits / _POWERS[-exponent]), at
 
 
-@cached(nogil=True)
+def _compiled(function: Any) -> Any:
+    """Cached on disk, if numba finds a folder that it may write to. `jit.cached` would import torch."""
+    try:
+        return njit(cache=True, nogil=True)(function)
+    except RuntimeError:
+        return njit(nogil=True)(function)
+
+
+@_compiled
 def parse_block(data: np.ndarray, empty_lines_are_rows: bool) -> tuple:
     """Whether all of `data` was understood; the labels' offsets and numbers; the features' offsets, ids and values.
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import chain
 
 import numpy as np
@@ -16,7 +17,7 @@ from topk_train.ragged import Ragged
 
 HEADER = re.compile(r"\s*(\d{1,30})\s+(\d{1,30})(?:\s+(\d{1,30}))?\s*", re.ASCII)
 _LABEL = re.compile(r"([+-]?\d{1,30})(?:\.0*)?", re.ASCII)
-_KERNEL_BYTES = 1 << 20  # Python reads less than this in the time that numba takes to load.
+_KERNEL_BYTES = 1 << 20  # Python reads less than this in the time that numba takes to load. numba is optional.
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def _read(source: Source, request: Request, shape: Shape, blocks: Iterator[tuple
     num_rows = num_bytes = 0
     for first_line, data in blocks:
         num_bytes += len(data)
-        parsed = parse_quickly(data, shape) if num_bytes > _KERNEL_BYTES else None
+        parsed = parse_quickly(data, shape) if num_bytes > _KERNEL_BYTES and find_spec("numba") else None
         labels, features = parsed or parse_plainly(source, first_line, data, shape)
         if shape.rows is not None and num_rows + len(labels) > shape.rows:
             kept = np.arange(shape.rows - num_rows)
