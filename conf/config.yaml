@@ -18,6 +18,8 @@ output_dir: auto
 device: auto # cpu or cuda
 resume: null # auto, or a checkpoint or run folder
 init_from: null # A saved model to continue, on data that may have new labels.
+add_labels: [] # With init_from: labels to add by their names alone.
+retire_labels: [] # With init_from: labels to take out for good.
 label_reduction: mean # Over a row's true labels: mean aims at recall@k, sum at precision@k.
 rare_label_power: 0.0 # Above 0, rare labels weigh more: PSP@k rises and P@k falls. 1 is inverse propensity.
 effort: normal # quick or thorough: how much time the automatic settings may spend.

@@ -30,6 +30,10 @@ Precision = Annotated[
     Literal["32-true", "64-true", "bf16-mixed", "16-mixed"],
     BeforeValidator(lambda value: SHORT_PRECISIONS.get(str(value), value)),
 ]
+LabelNames = Annotated[
+    list[str | int],
+    BeforeValidator(lambda value: list(value) if isinstance(value, list | tuple) else [] if value is None else [value]),
+]
 
 
 class DataConfig(Component):
@@ -189,6 +193,8 @@ class TrainConfig(Section):
     device: str | int = AUTO
     resume: Location | None = None
     init_from: Location | None = None
+    add_labels: LabelNames = Field(default_factory=list)
+    retire_labels: LabelNames = Field(default_factory=list)
     label_reduction: Literal["mean", "sum"] = "mean"
     rare_label_power: NotNegative = 0.0
     effort: Literal["quick", "normal", "thorough"] = "normal"
