@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,6 +21,7 @@ def fetch(numbers, computed, network="net", fail_at=None):
 
     vectors = EmbeddingCache(network, 2).fetch([content_key(str(number).encode()) for number in numbers], embed)
     assert vectors.tolist() == [[number, -number] for number in numbers]
+    return vectors
 
 
 def test_each_input_is_embedded_once_per_network():
@@ -48,12 +50,30 @@ def test_an_interrupted_fill_resumes(monkeypatch):
     assert computed == list(range(7))
 
 
-def test_jobs_that_start_together_share_the_work(monkeypatch):
+def test_ranks_that_start_together_each_embed_a_part(monkeypatch):
     monkeypatch.setattr(embedding_cache, "SHARD_ROWS", 2)
-    computed = []
+    all_are_embedding = threading.Barrier(3, timeout=60)
+
+    class Computed(list):
+        def extend(self, values):
+            if not self:
+                all_are_embedding.wait()
+            super().extend(values)
+
+    shares = [Computed() for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda _: fetch(range(40), computed), range(3)))
-    assert computed == list(range(40))
+        list(pool.map(lambda share: fetch(range(40), share), shares))
+    assert all(shares) and sorted(number for share in shares for number in share) == list(range(40))
+
+
+def test_many_vectors_are_mapped_from_one_file(monkeypatch):
+    monkeypatch.setattr(embedding_cache, "SHARD_ROWS", 3)
+    monkeypatch.setattr(embedding_cache, "PRIVATE_BYTES", 0)
+    computed, numbers = [], [5, 1, 2, 5, 7, 8, 1]
+    fetch(numbers, computed)
+    (joined,) = EmbeddingCache("net", 2).folder.glob("joined/*")
+    joined.write_bytes(b"damaged")
+    assert isinstance(fetch(numbers, computed).base, np.memmap) and computed == [5, 1, 2, 7, 8]
 
 
 def test_a_damaged_file_is_made_again(caplog):

@@ -6,22 +6,17 @@ Nothing here has state, so a run resumes anywhere from its step count.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 
 from topk_train.errors import UserError
+from topk_train.training.shuffle import BlockShuffle, shuffled
 
 DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "constant": lambda done: 1.0,
 }
-
-
-@lru_cache(maxsize=1)
-def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(rows)
 
 
 @dataclass(frozen=True)
@@ -37,6 +32,7 @@ class Schedule:
         validate_every_epochs: May be a fraction. The last step is always validated.
         decay: How the rates fall: "linear", "cosine" or "constant".
         warmup: The share of the steps over which the rates first rise.
+        block_rows: Above 1, the rows are shuffled in blocks of this size; see `BlockShuffle`.
 
     Example:
         >>> schedule = Schedule(rows=100, batch_size=10, max_epochs=2)
@@ -53,6 +49,7 @@ class Schedule:
     validate_every_epochs: float = 1
     decay: str = "linear"
     warmup: float = 0.0
+    block_rows: int = 1
 
     def __post_init__(self) -> None:
         if self.decay not in DECAYS:
@@ -78,11 +75,25 @@ class Schedule:
         """Whether a validation follows when so many steps are done."""
         return steps_done == self.next_validation(steps_done - 1)
 
+    def _place_of(self, step: int) -> tuple[BlockShuffle, int]:
+        """The shuffle of a step's epoch, and where the step starts in it."""
+        epoch, earlier_steps = divmod(step, self.steps_per_epoch)
+        shuffle = BlockShuffle(self.rows, self.block_rows, self.seed, epoch)
+        return shuffle, earlier_steps * self.batch_size * self.accumulate
+
+    def block_starts(self, step: int) -> np.ndarray:
+        """The first row of each block of the window that a step starts in."""
+        shuffle, start = self._place_of(step)
+        return shuffle.block_starts(shuffle.window_at(start))
+
     def batches(self, step: int) -> list[np.ndarray]:
         """The training rows of each batch of a step, for all ranks together."""
-        epoch, place = divmod(step, self.steps_per_epoch)
-        size = self.batch_size * self.accumulate
-        rows = _shuffled(self.rows, self.seed, epoch)[place * size : (place + 1) * size]
+        shuffle, start = self._place_of(step)
+        stop = start + self.batch_size * self.accumulate
+        if self.block_rows > 1:
+            rows = shuffle.rows_between(start, stop)
+        else:
+            rows = shuffled(self.rows, self.seed, shuffle.epoch)[start:stop]
         return [rows[start : start + self.batch_size] for start in range(0, len(rows), self.batch_size)]
 
     def rate_factor(self, step: int) -> float:

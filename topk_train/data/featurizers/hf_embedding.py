@@ -62,7 +62,7 @@ class TextEmbeddingFeaturizer(PretrainedFeaturizer):
         has_our_bags = dataset.featurizer is self.words
 
         def features(texts: Sequence[str], present: Features | None) -> Features:
-            keys = [content_key((self.tokens.prefix + text).encode(errors="replace")) for text in texts]
+            keys = (content_key((self.tokens.prefix + text).encode(errors="replace")) for text in texts)
             vectors = cache.fetch(keys, lambda rows: self._embed(self.tokens.tokenize([texts[row] for row in rows])))
             return Features(present.bags if has_our_bags and present is not None else self._bags(texts), vectors)
 

@@ -178,7 +178,7 @@ def embed(network: Any, offsets: Tensor, ids: Tensor, pooling: str) -> Tensor:
     lengths = offsets.diff()
     visible, order = lengths.clamp(min=1).sort(descending=True, stable=True)  # Attention over nothing is NaN.
     widths, budget = visible.tolist(), TOKENS_PER_PASS if device.type == "cpu" else GPU_TOKENS_PER_PASS
-    padded = torch.cat([ids, ids.new_tensor([getattr(network.config, "pad_token_id", None) or 0])])
+    padded = torch.cat([ids, ids.new_full((1,), getattr(network.config, "pad_token_id", None) or 0)])
     parts, start = [], 0
     while start < rows:
         part = slice(start, start + max(1, budget // widths[start]))

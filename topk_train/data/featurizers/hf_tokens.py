@@ -9,7 +9,7 @@ from topk_train.data.dataset import Dataset
 from topk_train.data.features import Features
 from topk_train.data.featurizers.hf_network import import_transformers
 from topk_train.data.featurizers.pretrained import PretrainedFeaturizer
-from topk_train.data.rows import join_rows
+from topk_train.data.spool import RowSpool, is_on_disk
 from topk_train.errors import RowError, UserError
 from topk_train.ragged import Ragged
 
@@ -30,13 +30,13 @@ class TokenFeaturizer(PretrainedFeaturizer):
     def tokenize(self, texts: Sequence[str]) -> Ragged:
         """The token ids of each text after `prefix`, cut to the tokenizer's longest input."""
         limit = CHARACTERS_PER_TOKEN * self.tokenizer.truncation["max_length"]
-        parts = []
+        parts = RowSpool(may_spill=is_on_disk(texts))
         for start in range(0, max(1, len(texts)), TEXTS_PER_CALL):
             # JSON can spell half a surrogate pair, which the tokenizer refuses.
             batch = [text[:limit].encode(errors="replace").decode() for text in texts[start : start + TEXTS_PER_CALL]]
             encodings = self.tokenizer.encode_batch_fast([self.prefix + text for text in batch])
             parts.append(Ragged.from_lists([encoding.ids for encoding in encodings]))
-        return join_rows(parts)
+        return parts.finish()
 
     def featurize(self, dataset: Dataset) -> Dataset:
         dataset = self._with_text_features(dataset, lambda texts, _: Features(self.tokenize(texts)))

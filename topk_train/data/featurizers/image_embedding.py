@@ -52,7 +52,7 @@ class ImageEmbeddingFeaturizer(PretrainedFeaturizer):
         def features(split: Split) -> Features:
             pixels = split.features.dense
             assert pixels is not None
-            keys = [content_key(image.tobytes()) for image in pixels]
+            keys = (content_key(image.tobytes()) for image in pixels)
             return Features(dense=cache.fetch(keys, lambda rows: self.embed(pixels[rows])))
 
         return replace(self._with_features(dataset, features), kind="dense", num_features=network.width)
