@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -42,6 +42,8 @@ class ModelStart:
 
     featurizer: Featurizer
     label_names: Sequence[str]  # "0", "1", … for a model whose labels have no names
+    label_texts: Mapping[str, str] = field(default_factory=dict)  # By name. They hold unless the data has others.
+    train_rows: int = 0  # A new word was in none of them, which counts towards its IDF.
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,12 @@ def _earlier_featurizer(start: ModelStart | None, inputs: RawInputs) -> Any:
 
 
 def _fit(
-    inputs: RawInputs, label_texts: Texts | None, options: FeatureOptions, index_base: int, earlier: Any
+    inputs: RawInputs,
+    label_texts: Texts | None,
+    options: FeatureOptions,
+    index_base: int,
+    earlier: Any,
+    earlier_rows: int,
 ) -> tuple[Any, Features, Features | None]:
     """The featuriser, and the features of the training rows and of the label texts."""
     featurizer: Any
@@ -160,7 +167,10 @@ def _fit(
         featurizer = replace(featurizer.extend(inputs, options.renumber_ids), index_base=index_base)
     else:
         groups = [inputs] if label_texts is None else [inputs, label_texts]
-        featurizer, features = (earlier or TextFeaturizer.empty()).extend(groups, **options.for_text())
+        featurizer = earlier or TextFeaturizer.empty()
+        featurizer, features = featurizer.extend(
+            groups, **options.for_text(), earlier_rows=earlier_rows if earlier else 0
+        )
         return featurizer, features[0], None if label_texts is None else features[1]
     return featurizer, featurizer.transform(inputs), None
 
@@ -209,18 +219,22 @@ def assemble(
     label_set = LabelSet(train.labels, start.label_names if start else (), known.names)
     if val is None:
         has_labels = np.concatenate([block.lengths > 0 for block in row_blocks(train.labels.rows)])
-        is_train, is_val = split_rows(has_labels, train.keys, splitting)
+        if start is not None and round(splitting.val_fraction * has_labels.sum()) == 0:
+            # Every row of so small an update trains. `fit` then finds that none is left to validate.
+            is_train, is_val = np.ones_like(has_labels), has_labels
+        else:
+            is_train, is_val = split_rows(has_labels, train.keys, splitting)
         train, val = select(train, is_train), select(train, is_val)
     else:
         val = select(val, sample(np.ones(len(val), bool), splitting.val_file_max_rows, splitting.split_seed))
 
     label_texts = None
-    if known.texts:
-        label_texts = Texts.of(
-            known.texts.get(name) or name for name in label_set.names or map(str, range(label_set.size))
-        )
+    if text_of := {**(start.label_texts if start else {}), **known.texts}:
+        label_texts = Texts.of(text_of.get(name) or name for name in label_set.names or map(str, range(label_set.size)))
     index_base = read_options.get("index_base", 0)
-    featurizer, train_features, label_features = _fit(train.inputs, label_texts, featurizing, index_base, earlier)
+    featurizer, train_features, label_features = _fit(
+        train.inputs, label_texts, featurizing, index_base, earlier, start.train_rows if start else 0
+    )
     if train_features.bags is not None and len(train_features.bags.ids) == 0:
         raise UserError("no training row has any word or feature; check text_columns, or lower min_count")
 

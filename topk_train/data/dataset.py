@@ -99,6 +99,11 @@ class Dataset:
         """How the files were read, as JSON. The featuriser keeps it, so that a model reads later files alike."""
         return getattr(self.featurizer, "read_options", None) or None
 
+    @property
+    def train_rows(self) -> int:
+        """The number of rows that `label_counts` counts. In an update, both include those of earlier runs."""
+        return len(self.train)
+
     @cached_property
     def label_counts(self) -> np.ndarray:
         """The number of training rows of each label, shape (num_labels,)."""

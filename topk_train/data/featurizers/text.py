@@ -120,6 +120,7 @@ class TextFeaturizer(Featurizer):
         fold_marks: bool = False,
         mend_typos: bool = False,
         start_weight: float = 0.0,
+        earlier_rows: int = 0,
     ) -> tuple[Self, list[Features]]:
         """Append the new terms of some texts, commonest first. Old terms keep their ids and weights.
 
@@ -132,6 +133,7 @@ class TextFeaturizer(Featurizer):
             word_pieces: Also count character n-grams: true, false, or "auto" to choose from the texts.
             fold_marks, mend_typos, start_weight: As in `TextStyle`. Like `word_pieces`, they apply to an empty
                 featuriser alone: one that has terms goes on reading text as its model has learnt it.
+            earlier_rows: The rows that the old terms came from. The new terms were in none of them.
 
         Returns:
             The extended featuriser, and the features of each group.
@@ -143,14 +145,14 @@ class TextFeaturizer(Featurizer):
         else:
             style = TextStyle(fold_marks, mend_typos, float(start_weight), character_pairs=bool(word_pieces))
             style, corpus = choose_pieces(texts[0], count, style, word_pieces)
-        extended = self._with_terms_of(corpus, style, word_pairs, min_count, max_features)
+        extended = self._with_terms_of(corpus, style, word_pairs, min_count, max_features, earlier_rows)
         # A training row's word that was not chosen is no typo.
         bags_of = partial(extended._bags_of_batch, mend_typos=False)
         bags = (spooled(corpus.map(bags_of, group), is_on_disk(texts[group])) for group in range(len(texts)))
         return extended, list(map(Features, bags))
 
     def _with_terms_of(
-        self, corpus: Corpus, style: TextStyle, word_pairs: bool, min_count: int, max_features: int
+        self, corpus: Corpus, style: TextStyle, word_pairs: bool, min_count: int, max_features: int, earlier_rows: int
     ) -> Self:
         keys, pair_counts = np.zeros((2, 0), np.int64)
         if word_pairs or style.character_pairs:
@@ -173,7 +175,7 @@ class TextFeaturizer(Featurizer):
         new_ids[chosen] = self.num_features + np.arange(len(chosen))
         word_ids, pair_ids, piece_ids = np.split(new_ids, np.cumsum([len(word_counts), len(pair_counts)]))
         id_of_number = np.concatenate([np.arange(self.num_features, dtype=np.int32), word_ids])
-        idf = np.concatenate([self.idf, inverse_document_frequency(counts[chosen], corpus.num_rows)])
+        idf = np.concatenate([self.idf, inverse_document_frequency(counts[chosen], corpus.num_rows + earlier_rows)])
         idf[piece_ids[piece_ids >= 0]] *= style.piece_weight
 
         keys = keys[pair_ids >= 0]
