@@ -50,7 +50,7 @@ def test_batches_of_a_sorted_file_are_nearly_as_mixed_as_uniform_ones():
 
 def test_a_run_on_large_data_resumes_exactly(dataset, tmp_path, monkeypatch):
     monkeypatch.setattr(datamodule, "LARGE_BYTES", 0)
-    monkeypatch.setattr(datamodule, "SHUFFLED_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(datamodule, "SHUFFLED_BLOCK_BYTES", 200)
     monkeypatch.setattr(shuffle, "BLOCKS_PER_WINDOW", 5)
     assert 1 < datamodule.block_rows_for(dataset) < 20
     options = {"k": 1, "model.dim": 8, "trainer.max_epochs": 2, "optim.schedule": "constant", "rerank": "none"}

@@ -34,8 +34,8 @@ class Features:
 
     @property
     def nbytes(self) -> int:
-        """The size of the arrays."""
-        arrays = [self.dense] if self.bags is None else [self.dense, *vars(self.bags).values()]
+        """The size of the arrays. Rows that are made on demand have none."""
+        arrays = [self.dense, *vars(self.bags).values()] if isinstance(self.bags, Ragged) else [self.dense]
         return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
 
     def views(self, start: int, stop: int) -> list[np.ndarray]:

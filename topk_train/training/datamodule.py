@@ -11,7 +11,7 @@ import pytorch_lightning as pl
 import torch
 
 from topk_train.data.dataset import Dataset, Split
-from topk_train.data.features import LARGE_BYTES, Features
+from topk_train.data.features import LARGE_BYTES
 from topk_train.data.mapped import read_ahead, unmap
 from topk_train.losses.surrogate import Targets
 from topk_train.models.inputs import Inputs, staged, staged_inputs, upload, uploaded
@@ -80,8 +80,7 @@ def truth_tensors(labels: Ragged, device: torch.device) -> Targets:
 def block_rows_for(dataset: Dataset) -> int:
     """How many consecutive rows are shuffled together. It follows from the data alone, so any machine resumes alike."""
     features = dataset.train.features
-    # An image takes longer to train on than to read, and features that are made on demand have no blocks.
-    if dataset.kind == "image" or type(features) is not Features or features.nbytes < LARGE_BYTES:
+    if dataset.kind == "image" or features.nbytes < LARGE_BYTES:  # An image takes longer to train on than to read.
         return 1
     return max(1, SHUFFLED_BLOCK_BYTES * len(features) // features.nbytes)
 
