@@ -106,3 +106,10 @@ def test_ids_exclusions_and_the_reading_are_kept(tmp_path):
     again = cache.cached(lambda: replace(fresh, train=train), [path], "own")
     swapped = again.train.take(np.array([1, 0]))
     assert (again.reading, swapped.ids, lists(swapped.excluded)) == (fresh.reading, ["7", 7], [[], [0]])
+
+
+def test_what_the_build_logged_is_logged_once_by_each_load(tmp_path, caplog):
+    path = write(tmp_path, "__label__tea green\n")
+    for loads in (1, 2):
+        load_files(path)
+        assert caplog.text.count("Only one row has labels") == loads

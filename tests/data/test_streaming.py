@@ -33,7 +33,7 @@ def shrink_all_bounds(monkeypatch):
     monkeypatch.setattr(text, "_FEW_CHARACTERS", 0)
     monkeypatch.setattr(corpus, "KEPT_BYTES", 0)
     monkeypatch.setattr(tally, "ENTRIES_PER_MERGE", 200)
-    monkeypatch.setattr(machine, "usable_cores", lambda: 3)
+    monkeypatch.setattr(machine, "_thread_count", lambda: 3)
 
 
 def record(kind, row, rng):

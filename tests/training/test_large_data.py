@@ -84,7 +84,7 @@ def test_the_estimate_is_what_the_tables_take(dataset, optimizer, table_dtype):
     config = settled(dataset, head="fused", **{"optim.tables.name": optimizer, "trainer.table_dtype": table_dtype})
     encoder, _ = builders.build_encoder(config, dataset)
     module = builders.build_module(config, dataset, encoder, build_loss(config.loss, 1), ALONE, CPU)
-    states = [tensor for state in module.optimizer.state.values() for tensor in state.values()]
+    states = [tensor for state in module.optimizer.table_state.values() for tensor in state.values()]
     needs = memory.needed_bytes(config, dataset.num_labels, dataset.num_features, encoder.dim, keeps_copy=False)
     assert sum(needs.values()) - needs[memory.BOOKKEEPING] == sum(t.nbytes for t in [*module.parameters(), *states])
 

@@ -4,8 +4,9 @@ import gc
 import hashlib
 import json
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def _parts(dataset: Dataset) -> Iterator[tuple[str, Any]]:
     yield "label_bags", None if dataset.label_features is None else dataset.label_features.bags
 
 
-def _save(dataset: Dataset, folder: Path, contents: list[str]) -> None:
+def _save(dataset: Dataset, folder: Path, contents: list[str], notes: list[Any]) -> None:
     fields = {}
     for name, part in _parts(dataset):
         if part is not None:
@@ -56,13 +57,14 @@ def _save(dataset: Dataset, folder: Path, contents: list[str]) -> None:
         "version": [VERSION, __version__],
         "contents": contents,
         "fields": fields,
+        "notes": notes,
         "featurizer": save_featurizer(dataset.featurizer, folder / "featurizer"),
         **{name: getattr(dataset, name) for name in _SCALARS},
     }
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 
 
-def _load(folder: Path, contents: list[str]) -> Dataset | None:
+def _load(folder: Path, contents: list[str], repeat_notes: bool) -> Dataset | None:
     """The cached dataset, or None if there is none for this version and these hashes of the files' contents."""
     if not (folder / "manifest.json").exists():
         return None
@@ -83,7 +85,7 @@ def _load(folder: Path, contents: list[str]) -> Dataset | None:
         return None if labels is None else Split(features, labels, texts=texts, ids=ids, excluded=excluded)
 
     names, label_bags = part("label_names", Texts), part("label_bags", Ragged)
-    return Dataset(
+    dataset = Dataset(
         **{name: manifest[name] for name in _SCALARS},
         **{name: split(name) for name in _SPLITS},
         featurizer=load_featurizer(folder / "featurizer", manifest["featurizer"]),
@@ -91,14 +93,42 @@ def _load(folder: Path, contents: list[str]) -> Dataset | None:
         label_texts=part("label_texts", Texts),
         label_features=None if label_bags is None else Features(label_bags),
     )
+    for name, level, message in manifest.get("notes", ()) if repeat_notes else ():
+        logging.getLogger(name).log(level, "%s", message)
+    return dataset
 
 
 def _load_if_sound(folder: Path, contents: list[str]) -> Dataset | None:
     try:
-        return _load(folder, contents)
+        return _load(folder, contents, repeat_notes=True)
     except (ValueError, KeyError, TypeError, OSError) as error:
         logger.warning("The cache in %s is damaged (%s), so the files are read again", folder, error)
         return None
+
+
+class _Notes(logging.Handler):
+    """Keeps what this thread logs, as JSON."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self.thread, self.notes = threading.get_ident(), list[Any]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.thread == self.thread:
+            self.notes.append([record.name, record.levelno, record.getMessage()])
+
+
+@contextmanager
+def _taking_notes() -> Iterator[list[Any]]:
+    """Collect what the package logs, so that a run that uses the cache is told the same about its files."""
+    package, keeper = logging.getLogger("topk_train"), _Notes()
+    # Python prints warnings by itself only while there is no handler at all.
+    handlers = [keeper] if package.hasHandlers() or logging.lastResort is None else [keeper, logging.lastResort]
+    with ExitStack() as stack:
+        for handler in handlers:
+            package.addHandler(handler)
+            stack.callback(package.removeHandler, handler)
+        yield keeper.notes
 
 
 def _without_gc(build: Callable[[], Dataset]) -> Dataset:
@@ -154,18 +184,19 @@ def cached(build: Callable[[], Dataset], files: Sequence[Path], settings: object
         if (dataset := _load_if_sound(folder, contents)) is not None:
             logger.info("Using the parsed data in %s", folder)
             return dataset
-        dataset = _without_gc(build)
+        with _taking_notes() as notes:
+            dataset = _without_gc(build)
         if problem is None and _content_hashes(files) == contents:  # A file may change while it is read.
             try:
                 remove_drafts(folder.parent, folder.name)
                 with atomic_folder(folder) as draft:
-                    _save(dataset, draft, contents)
+                    _save(dataset, draft, contents, notes)
             except OSError as error:
                 problem = error
             else:
                 logger.info("Cached the parsed data in %s", folder)
                 del dataset  # Its vocabulary would be in memory twice.
-                return _load(folder, contents) or build()
+                return _load(folder, contents, repeat_notes=False) or build()
         if problem is not None:
             logger.warning("Going on without a cache (%s); set TOPK_TRAIN_DATA to a writable folder", problem)
         return dataset

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -78,11 +79,17 @@ def memory_limits() -> Iterator[MemoryLimit]:
                 yield MemoryLimit(f"ulimit {name}", allowed - 1024 * own.get(size, 0), False)
 
 
+def _thread_count() -> int:
+    """A run sets torch's threads to its share of the machine, so they are a limit too wherever torch is loaded."""
+    torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", lambda: MAX_THREADS)
+    return min(usable_cores(), torch_threads(), MAX_THREADS)
+
+
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map` on all cores, for work in NumPy or Arrow. It keeps the order, and reads only a few items ahead."""
     items = iter(items)
     first_items = list(islice(items, 2))
-    threads = 1 if len(first_items) < 2 else min(usable_cores(), MAX_THREADS)
+    threads = 1 if len(first_items) < 2 else _thread_count()
     if threads == 1:
         yield from map(function, chain(first_items, items))
         return

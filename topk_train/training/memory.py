@@ -39,7 +39,7 @@ def needed_bytes(config: TrainConfig, labels: int, features: int, dim: int, keep
     float_bytes = 8 if config.trainer.precision == "64-true" else 4
     entry_bytes = 2 if config.trainer.table_dtype == "bfloat16" else float_bytes
     own_labels = -(-labels // config.num_ranks) if config.strategy.name == "sharded" else labels
-    state_bytes = {"adam": 2 * dim * entry_bytes, "adagrad": 4}.get(config.optim.tables.name, 0)
+    state_bytes = {"adam": 2 * dim * float_bytes, "adagrad": float_bytes}.get(config.optim.tables.name, 0)
     needs = {
         f"{own_labels:,} label vectors": own_labels * dim * entry_bytes,
         f"{features:,} feature vectors": features * dim * entry_bytes,
