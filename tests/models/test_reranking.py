@@ -99,8 +99,10 @@ def test_centroid_cosines_equal_dense_ones():
 
 def test_the_stored_rows_get_shorter_and_then_fewer_to_stay_within_their_bound(monkeypatch):
     dataset = from_arrays(csr_array(np.random.default_rng(0).random((43, 50))), list(range(43)))
-    for bound, rows, length in [(1000, len(dataset.train), 1000 // len(dataset.train)), (160, 10, 16)]:
-        monkeypatch.setattr(stored_rows, "MOST_ENTRIES", bound)
+    count = len(dataset.train)
+    for entries, rows, length in [(10**6, count, 50), (40 * count, count, 40), (100, 10, 32)]:
+        monkeypatch.setattr(stored_rows, "USUAL_ENTRIES", entries)
+        monkeypatch.setattr(stored_rows, "MOST_ROWS", rows)
         stored = stored_rows.StoredRows.of(dataset)
         assert stored.bags.lengths.tolist() == [length] * rows
         assert stored.labels.ids.tolist() == dataset.train.labels.ids[stored.places].tolist()

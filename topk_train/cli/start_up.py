@@ -5,6 +5,7 @@ As a program, this is that other process. It takes the options of `load_files` a
 
 import gc
 import json
+import logging
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -71,4 +72,5 @@ def reading_ahead(config: "TrainConfig") -> Iterator[None]:
 if __name__ == "__main__":
     from topk_train.data.files import load_files
 
+    logging.getLogger("topk_train").setLevel(logging.INFO)  # The cache keeps the log, and the run then shows it.
     load_files(**json.loads(sys.argv[1]))

@@ -10,14 +10,15 @@ from topk_train.data.rows import join_rows
 from topk_train.models.reranking.sparse_search import heaviest
 from topk_train.ragged import Ragged
 
-MOST_FEATURES, LEAST_FEATURES = 96, 16  # Of a row. Its lighter features seldom change which rows are nearest.
-MOST_ENTRIES = 2**25  # Of all rows, at 5 bytes each. Past that, rows get shorter, and then fewer.
+MOST_FEATURES, LEAST_FEATURES = 96, 32  # Of a row. Its lighter features seldom change which rows are nearest.
+USUAL_ENTRIES = 2**22  # Of all rows, at 5 bytes each. Past that, rows get shorter.
+MOST_ROWS = 2**20
 ENTRIES_PER_PASS = 2**22
 
 
 def spread_places(num_rows: int) -> np.ndarray:
     """The places of all rows, or of evenly spaced ones if they are too many to keep."""
-    count = min(num_rows, MOST_ENTRIES // LEAST_FEATURES)
+    count = min(num_rows, MOST_ROWS)
     return np.arange(count) * num_rows // count
 
 
@@ -36,7 +37,7 @@ class StoredRows:
         if bags is None or bags.values is None:
             return None
         places = spread_places(len(bags))
-        length = min(MOST_FEATURES, MOST_ENTRIES // len(places))
+        length = min(MOST_FEATURES, max(LEAST_FEATURES, USUAL_ENTRIES // len(places)))
         passes = np.array_split(places, min(len(places), int(bags.offsets[-1]) // ENTRIES_PER_PASS + 1))
         kept = join_rows([heaviest(bags.take(rows), length) for rows in passes])
         return cls(places, kept, dataset.train.labels.take(places))
