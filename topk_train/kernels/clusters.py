@@ -23,14 +23,13 @@ def score_clusters(hidden: Tensor, weight: Tensor, members: Tensor, routes: Tens
     Returns:
         The scores of the labels `members[routes]`, shape (rows, probes · size), with -inf at the padding.
     """
-    kind = runtime.backend(weight) if hidden.dtype == compute_dtype(weight) else "torch"
-    if kind == "numba":
-        size = members.shape[1]
-        out = hidden.new_empty(len(hidden), routes.shape[1] * size)
-        operands = (part.contiguous() for part in (hidden, weight, members, routes))
-        runtime.run("cpu_clusters", "score_clusters", *operands, out.view(-1, size))
-        return out
-    return _score_clusters_in_torch(hidden, weight, members, routes)
+    suits_kernels = hidden.dtype == compute_dtype(weight) and routes.numel() > 0
+    kind = runtime.checked_backend(weight, "Scoring clusters", try_score_clusters) if suits_kernels else "torch"
+    if kind == "torch":
+        return _score_clusters_in_torch(hidden, weight, members, routes)
+    out = hidden.new_empty(routes.numel(), members.shape[1])
+    runtime.launch(kind, "clusters", "score_clusters", hidden, weight, members, routes, out)
+    return out.view(len(hidden), -1)
 
 
 def _score_clusters_in_torch(hidden: Tensor, weight: Tensor, members: Tensor, routes: Tensor) -> Tensor:
@@ -41,3 +40,13 @@ def _score_clusters_in_torch(hidden: Tensor, weight: Tensor, members: Tensor, ro
         scores = torch.bmm(embedding(labels.clamp(min=0), weight).to(hidden.dtype), hidden[:, :, None])[:, :, 0]
         out[:, probe * size : (probe + 1) * size] = scores.masked_fill(labels < 0, -torch.inf)
     return out
+
+
+def try_score_clusters(weight: Tensor, generator: torch.Generator) -> list[Tensor]:
+    """The trial of `score_clusters`: clusters that are full, padded and empty, with many visits and with none."""
+    sizes = torch.tensor([68, 1, 33, 0, 5])
+    members = torch.randperm(len(weight), generator=generator)[: 5 * 68].view(5, 68)
+    members = members.masked_fill(torch.arange(68) >= sizes[:, None], -1)
+    routes = torch.rand(21, 4, generator=generator).argsort(dim=1)[:, :3]
+    hidden = runtime.whole_numbers(generator, weight, 21, weight.shape[1]).to(compute_dtype(weight))
+    return [score_clusters(hidden, weight, members.to(weight.device), routes.to(weight.device))]

@@ -4,7 +4,8 @@ import numpy as np
 
 from topk_train.kernels.cpu_groups import ENTRY_MASK, ID_SHIFT, group_entries, group_start
 from topk_train.kernels.jit import claim, join, team_kernel
-from topk_train.kernels.simd import four_dots, prefetch_row
+from topk_train.kernels.simd import four_dots
+from topk_train.kernels.simd_rows import prefetch_row
 
 VISITS_PER_CLAIM = 96
 

@@ -8,7 +8,7 @@ import torch
 
 from topk_train.kernels.cpu_groups import ENTRY_MASK, ID_SHIFT, group_entries, group_start
 from topk_train.kernels.jit import claim, join, team_kernel
-from topk_train.kernels.simd import add_rows, prefetch, prefetch_row, square_sum, update_row
+from topk_train.kernels.simd_rows import add_rows, prefetch, prefetch_row, square_sum, update_row
 
 ENTRIES_AHEAD = 12
 ENTRIES_PER_CLAIM = 256

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from topk_train.kernels import runtime
 from topk_train.kernels.candidates import CandidateRule, Candidates, find_candidates
 
 TILE_SCORES = 2**24
@@ -20,6 +21,10 @@ def product_candidates(hidden: Tensor, weight: Tensor, bias: Tensor | None, keep
     >>> product_candidates(torch.tensor([[1.0, -1.0]]), torch.eye(2), None, CandidateRule(1)).ids
     tensor([[0]])
     """
+    suits_kernel = hidden.dtype in runtime.TRITON_DTYPES and len(hidden) > 0 and len(weight) > 0
+    if suits_kernel and runtime.checked_backend(weight, "Product and selection", try_product_candidates) == "triton":
+        rule = (keep.size, float(keep.radius), float(keep.reach))
+        return Candidates(*runtime.launch("triton", "products", "product_candidates", hidden, weight, bias, *rule))
     return _product_candidates_in_tiles(hidden, weight, bias, keep)
 
 
@@ -34,3 +39,16 @@ def _product_candidates_in_tiles(
         return scores if bias is None else scores.add_(bias[labels])
 
     return find_candidates(((at, tile(slice(at, at + step))) for at in range(0, max(1, len(weight)), step)), keep)
+
+
+def try_product_candidates(weight: Tensor, generator: torch.Generator) -> list[Tensor]:
+    """The trial of `product_candidates`: the best few with many ties, and the scores over a floor."""
+    # On a GPU the rows must fill several of the blocks that training uses.
+    hidden = runtime.whole_numbers(generator, weight, 3 if weight.is_cpu else 130, weight.shape[1])
+    hidden[0] = 0
+    best = product_candidates(hidden, weight, None, CandidateRule(9))
+    # A kernel may keep scores under the floor too, so only the excess over it is compared.
+    bias = runtime.whole_numbers(generator, best.scores, len(weight)) / 4
+    scores, ids, _ = product_candidates(hidden / 32, weight, bias, CandidateRule(200, radius=64.0, reach=0.25))
+    excess = (scores - scores.amax(dim=1, keepdim=True) + 0.25).clamp(min=0)
+    return [*best, excess.new_zeros(len(hidden), len(weight)).scatter_add_(1, ids.clamp(min=0), excess)]

@@ -32,14 +32,14 @@ def sum_rows(table: Tensor, ids: Tensor, coefs: Tensor, offsets: Tensor) -> Tens
     Returns:
         Shape (sums, dim), in the dtype of `coefs`.
     """
-    if not len(ids) or not len(table):
+    if not len(ids) or not len(table) or len(offsets) == 1:
         return coefs.new_zeros(len(offsets) - 1, table.shape[1])
-    kind = runtime.backend(table) if coefs.dtype == compute_dtype(table) else "torch"
-    if kind == "numba" and table.dtype == torch.bfloat16:  # For other dtypes, torch's kernel is as fast as memory.
-        out = coefs.new_empty(len(offsets) - 1, table.shape[1])
-        runtime.run("cpu_rows", "sum_rows", *(part.contiguous() for part in (table, ids, coefs, offsets)), out)
-        return out
-    return _sum_rows_in_torch(table.detach(), ids, coefs, offsets)
+    kind = runtime.checked_backend(table, "Bags", try_sum_rows) if coefs.dtype == compute_dtype(table) else "torch"
+    if kind == "torch" or (kind == "numba" and table.dtype == coefs.dtype):  # torch's CPU kernel is as fast as memory.
+        return _sum_rows_in_torch(table.detach(), ids, coefs, offsets)
+    out = coefs.new_empty(len(offsets) - 1, table.shape[1])
+    runtime.launch(kind, "rows", "sum_rows", table, ids.long(), coefs, offsets.long(), out)
+    return out
 
 
 def _sum_rows_in_torch(table: Tensor, ids: Tensor, coefs: Tensor, offsets: Tensor) -> Tensor:
@@ -183,18 +183,19 @@ def descend(
         seed: Of the stochastic rounding to a bfloat16 table, from 0 to 2³¹ - 1. Each step needs another.
     """
     has_usual_dtypes = gradient.coefs.dtype == gradient.basis.dtype == compute_dtype(weight)
-    kind = runtime.backend(weight) if has_usual_dtypes and weight.is_contiguous() else "torch"
+    suits_kernels = has_usual_dtypes and weight.is_contiguous()
+    kind = runtime.checked_backend(weight, "The row update", try_descend) if suits_kernels else "torch"
     if kind == "torch":
         _descend_in_torch(weight, squares, gradient, rate, decay, seed)
     elif gradient.dense is not None:
         for rows, values in gradient.blocks(len(weight)):
             block = RowGradient(rows, torch.arange(len(rows), device=rows.device), values.new_ones(len(rows)), values)
             descend(weight, squares, block, rate, decay, seed)
-    else:
+    elif len(gradient.ids):
         entries = (gradient.ids.long(), gradient.sources.long(), gradient.coefs, gradient.basis)
         state = (weight, gradient.coefs.new_empty(0) if squares is None else squares)
         settings = (float(rate), float(decay), ADAGRAD_EPSILON, seed)
-        runtime.run("cpu_rows", "descend", *state, *(part.contiguous() for part in entries), *settings)
+        runtime.launch(kind, "rows", "descend", *state, *entries, *settings)
 
 
 def _descend_in_torch(
@@ -208,3 +209,25 @@ def _descend_in_torch(
             steps = steps / (new_squares.sqrt() + ADAGRAD_EPSILON)[:, None]
         new_rows = embedding(places, weight).to(steps.dtype).mul_(1 - rate * decay).sub_(steps, alpha=rate)
         write_rows(weight, rows, new_rows, seed)
+
+
+def try_sum_rows(table: Tensor, generator: torch.Generator) -> list[Tensor]:
+    """The trial of `sum_rows`: bags that are empty, short and long, with padding."""
+    offsets = torch.tensor([0, 0, 1, 8, 300, 300]).to(table.device)
+    ids = runtime.whole_numbers(generator, offsets, 300, least=-20, below=len(table)).clamp(min=-1)
+    coefs = runtime.whole_numbers(generator, table, 300).to(compute_dtype(table))
+    return [sum_rows(table, ids, coefs, offsets)]
+
+
+def try_descend(table: Tensor, generator: torch.Generator) -> list[Tensor]:
+    """The trial of `descend`, with Adagrad and with SGD: rows with one entry and with many, and padding."""
+    ids = torch.tensor([0, len(table) - 1, *[7] * 40, *range(8, 14), -1, -1]).to(table.device)
+    ids = ids[torch.randperm(len(ids), generator=generator).to(ids.device)]
+    floats = table.new_empty(0, dtype=compute_dtype(table))
+    sources = runtime.whole_numbers(generator, ids, len(ids), least=0, below=9)
+    coefs, basis = (runtime.whole_numbers(generator, floats, *shape) for shape in ([len(ids)], [9, table.shape[1]]))
+    gradient, squares, by_sgd = RowGradient(ids, sources, coefs, basis), floats.new_ones(len(table)), table.clone()
+    descend(table, squares, gradient, rate=0.25, decay=0.5, seed=1)
+    descend(by_sgd, None, gradient, rate=2.0**-7, decay=0.0, seed=2)
+    # SGD's arithmetic is exact here, so even its stochastic rounding has to agree to the bit.
+    return [table, squares, by_sgd.double()]
