@@ -33,6 +33,7 @@ from topk_train.training.export import export_model
 from topk_train.training.host import automatic_threads, training_process
 from topk_train.training.loggers import finish_loggers
 from topk_train.training.loop import train_and_test
+from topk_train.training.memory import check_memory
 from topk_train.training.presets import AUTO
 from topk_train.training.reranking.fitting import add_second_stage
 from topk_train.training.resolve import build_loss, resolve
@@ -114,7 +115,9 @@ def fit(
 
         # The parts are built. A pretrained encoder replaces the data's features with its own.
         choose_kernels(config.trainer.kernels)
+        check_memory(config, as_read, ranks, device)
         built_encoder, data = builders.build_encoder(config, as_read, start, encoder)
+        check_memory(config, data, ranks, device, built_encoder.dim)
         if device.type == "cpu":
             warm_up(builders.table_dtype(config), with_clusters=config.head.name == "shortlist")
         module = builders.build_module(config, data, built_encoder, build_loss(config.loss, config.k), ranks, device)

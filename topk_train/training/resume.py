@@ -33,6 +33,7 @@ FIXED_GROUPS = ("model.", "loss.")
 FREE_KEYS = ("loss._target_", "model.device")  # Of those groups, these change no result.
 # A checkpoint that does not record these options is from before they existed, when text was read like this.
 EARLIEST_TEXT_OPTIONS = {"word_pieces": False, "fold_marks": False, "mend_typos": False, "start_weight": 0}
+EARLIEST_TEXT_OPTIONS["renumber_ids"] = False
 TEXT_SOURCES = ("load_files", "load_wordnet")
 
 

@@ -39,5 +39,6 @@ class StoredRows:
         places = spread_places(len(bags))
         length = min(MOST_FEATURES, max(LEAST_FEATURES, USUAL_ENTRIES // len(places)))
         passes = np.array_split(places, min(len(places), int(bags.offsets[-1]) // ENTRIES_PER_PASS + 1))
-        kept = join_rows([heaviest(bags.take(rows), length) for rows in passes])
+        taken = (dataset.train.features.take(rows).bags for rows in passes)  # It unmaps a large file behind it.
+        kept = join_rows([heaviest(part, length) for part in taken if part is not None])
         return cls(places, kept, dataset.train.labels.take(places))
