@@ -57,7 +57,7 @@ def _run_compiled(function: Callable[..., Any], arguments: list[Any]) -> Any:
 
 def _read_only(argument: Any) -> Any:
     """numba would compile a loop twice: for the arrays of training, and for the read-only ones of a saved model."""
-    if isinstance(argument, np.ndarray):
+    if isinstance(argument, np.ndarray) and argument.flags.writeable:
         argument = argument.view()
         argument.setflags(write=False)
     return argument
