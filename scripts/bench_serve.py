@@ -7,7 +7,7 @@ SIGHUP and by the route in turn, and before each the server is offered a damaged
 model is the first with other label names.
 
 Every answer is compared with the library's answer from the model that it names, and every malformed request must get a
-4xx. The exit code is 1 if any did not, or if the server's memory grew from one use of a model to its next. The clients
+4xx. The exit code is 1 if any did not, or if the server's memory grew by a tenth after the first swap. The clients
 share the machine with the server. Linux only: memory is read from /proc.
 """
 
@@ -35,7 +35,8 @@ from topk_train import Predictor
 from topk_train.data.reading.streams import ReadOptions, read_chunks
 
 DISTINCT_QUERIES = 2000
-ALLOWED_GROWTH_MB = 10
+MEMORY_SAMPLES = 6  # At least.
+ALLOWED_GROWTH = 1.1
 SWAP_SECONDS = 300
 ADMIN_KEY = secrets.token_hex()
 MALFORMED = [
@@ -81,7 +82,7 @@ class Load:
     link: Path  # The server's model_dir.
     requests: list[Request]
     responses: list[tuple[Request, int, bytes, float]] = field(default_factory=list)
-    megabytes: list[float] = field(default_factory=list)
+    megabytes: list[tuple[str, float]] = field(default_factory=list)
     is_over: bool = False
 
     async def client(self, requests: list[Request]) -> None:
@@ -115,12 +116,13 @@ class Load:
 
     async def operate(self, models: dict[str, Path], swaps: int) -> None:
         """Let each model answer its share of the requests, note the memory, and swap."""
-        share, turns = -(-len(self.requests) // (swaps + 1)), islice(cycle(models), 1, None)
-        for number in range(swaps + 1):
+        parts, turns = max(swaps + 1, MEMORY_SAMPLES), cycle(models)
+        share, identity = -(-len(self.requests) // parts), next(turns)
+        for number in range(parts):
             goal = len(self.responses) + share
             while len(self.responses) < goal:
                 await asyncio.sleep(0.02)
-            self.megabytes.append(private_megabytes(self.pid))
+            self.megabytes.append((identity, private_megabytes(self.pid)))
             if number < swaps:
                 identity = next(turns)
                 await self.swap(models[identity], identity, by_signal=number % 2 == 0)
@@ -205,10 +207,11 @@ def measure(arguments: argparse.Namespace, scratch: Path) -> bool:
     print(f"latency of answers: median {median:.1f} ms, p99 {p99:.1f} ms, worst {worst:.1f} ms")
     print(f"answers by model: {dict(Counter(identity for identity, _ in answers))}")
     print(f"statuses: {dict(sorted(statuses.items()))}; wrong: {wrong}; the server's exit code: {server.returncode}")
-    print("the server's own memory before each swap and at the end, MB:", ", ".join(f"{size:.1f}" for size in sizes))
+    print("the server's own memory after each share of requests, MB:", ", ".join(f"{size:.1f}" for _, size in sizes))
     # The two models may differ in size, so each is compared with itself.
-    growth = max(uses[-1] - uses[0] for uses in (sizes[0::2], sizes[1::2]) if uses)
-    return wrong == 0 and server.returncode == 0 and growth <= ALLOWED_GROWTH_MB * arguments.workers
+    uses = [[size for served, size in sizes[1:] if served == identity] for identity in models]
+    is_flat = all(of_model[-1] <= ALLOWED_GROWTH * of_model[0] for of_model in uses if of_model)
+    return wrong == 0 and server.returncode == 0 and is_flat
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ import threading
 from topk_train.errors import UserError
 from topk_train.inference.predictor import Predictor
 from topk_train.server.http_server import HttpServer, Settings
+from topk_train.server.memory import use_one_heap
 from topk_train.server.model_source import ModelSource, warm_up
 from topk_train.server.schema import Limits
 from topk_train.server.swapping import LocalHolder, Swapper
@@ -61,6 +62,7 @@ def _exit(*_: object) -> None:
 
 def serve_folder(source: ModelSource, host: str, port: int, settings: Settings, workers: int = 1) -> None:
     """As `serve`, in so many processes. SIGHUP and `/v1/reload` swap in the model that is then in the folder."""
+    use_one_heap()
     swapper = Swapper(source)
     signal.signal(signal.SIGTERM, _exit)
     if hasattr(signal, "SIGHUP"):

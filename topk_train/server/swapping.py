@@ -1,7 +1,8 @@
 """Replaces the served model in two moves: every process loads the new one beside the old, and then all switch."""
 
-import gc
 import logging
+import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from typing import Protocol, Self
 from topk_train.errors import UserError
 from topk_train.inference.predictor import Predictor
 from topk_train.server.app import Service
+from topk_train.server.memory import release_when_unused
 from topk_train.server.model_source import ModelSource
 from topk_train.server.schema import Swap
 
@@ -43,7 +45,6 @@ class LocalHolder:
         self._staged: Predictor | None = None
 
     def stage(self, snapshot: Path) -> str:
-        self.discard()
         predictor, served_kind = self.source.open(snapshot, verify=True), self.service.predictor.input_kind
         if predictor.input_kind != served_kind:
             raise UserError(
@@ -55,14 +56,16 @@ class LocalHolder:
 
     def commit(self) -> None:
         assert self._staged is not None
+        old = self.service.predictor
         self.service.use(self._staged)
-        self.identity = self.service.served.identity
+        self.identity, self._staged = self.service.served.identity, old
         self.discard()
 
     def discard(self) -> None:
-        """Free the staged model, and any earlier one that only a cycle of references keeps alive."""
+        """Free the model that is not being served, if there is one."""
+        if self._staged is not None:
+            threading.Thread(target=release_when_unused, args=(weakref.ref(self._staged),), daemon=True).start()
         self._staged = None
-        gc.collect()
 
 
 class Swapper:

@@ -21,6 +21,7 @@ from prometheus_client.multiprocess import mark_process_dead
 from topk_train.errors import UserError
 from topk_train.server.gauges import SHARED_FOLDER_VARIABLE
 from topk_train.server.http_server import HttpServer, Settings
+from topk_train.server.memory import use_one_heap
 from topk_train.server.model_source import ModelSource, private_folder
 from topk_train.server.schema import Swap
 from topk_train.server.swapping import LocalHolder, Swapper, cause_of
@@ -60,6 +61,7 @@ def _work(
     """A worker's life. It reports its model's identity, and answers once the supervisor agrees."""
     for number in (signal.SIGINT, getattr(signal, "SIGHUP", signal.SIGINT)):
         signal.signal(number, signal.SIG_IGN)  # A terminal sends them to every process; they are for the supervisor.
+    use_one_heap()
     logging.basicConfig(format="%(message)s")
     one_at_a_time = threading.Lock()
 
