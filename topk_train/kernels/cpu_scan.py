@@ -211,8 +211,23 @@ def scan(
     _scan(tile, first, values, ids, counts, limits, work, max_kept, radius, max_gap, threads=threads)
 
 
+@team_kernel()
+def _pad(
+    team: np.ndarray, values: np.ndarray, ids: np.ndarray, counts: np.ndarray, out: np.ndarray, out_ids: np.ndarray
+) -> None:
+    if join(team) < 0:
+        return
+    row = claim(team)
+    while row < len(out):
+        for j in range(out.shape[1]):
+            is_kept = j < counts[row]
+            out[row, j], out_ids[row, j] = values[row, j] if is_kept else -np.inf, ids[row, j] if is_kept else -1
+        row = claim(team)
+
+
 def padded(values: np.ndarray, ids: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the first counts[row] entries of each row's buffers, padded with -inf and -1 to the largest count."""
-    width = counts.max(initial=1)
-    is_kept = np.arange(width) < counts[:, None]
-    return np.where(is_kept, values[:, :width], -np.inf), np.where(is_kept, ids[:, :width], -1)
+    shape = (len(values), counts.max(initial=1))
+    out, out_ids = np.empty(shape, values.dtype), np.empty(shape, np.int64)
+    _pad(values, ids, counts.copy(), out, out_ids, threads=None if out.size >= 2**16 else 1)
+    return out, out_ids

@@ -43,7 +43,8 @@ def sum_rows(table: Tensor, ids: Tensor, coefs: Tensor, offsets: Tensor) -> Tens
 
 
 def _sum_rows_in_torch(table: Tensor, ids: Tensor, coefs: Tensor, offsets: Tensor) -> Tensor:
-    ids, coefs = ids.clamp(min=0), coefs.masked_fill(ids < 0, 0)
+    if not runtime.may_wait(ids) or ids.numpy().min() < 0:
+        ids, coefs = ids.clamp(min=0), coefs.masked_fill(ids < 0, 0)
     if table.dtype != coefs.dtype:
         if len(ids) < len(table):  # Of a half-precision table, convert only the rows in use.
             table, ids = embedding(ids, table), torch.arange(len(ids), dtype=ids.dtype, device=ids.device)

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
@@ -144,8 +145,15 @@ def may_wait(tensor: Tensor) -> bool:
 
 
 def _as_array(tensor: Tensor) -> Any:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
     # NumPy has no bfloat16, so the kernels get its bits.
-    return (tensor.detach().view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor.detach()).numpy()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+@cache
+def _module(name: str) -> Any:
+    return import_module(f"topk_train.kernels.{name}")
 
 
 def run(module: str, kernel: str, *arguments: Any) -> Any:
@@ -153,8 +161,8 @@ def run(module: str, kernel: str, *arguments: Any) -> Any:
 
     Each tensor argument reaches the kernel as a NumPy array on the same memory, so the kernel can write to it.
     """
-    function = getattr(import_module(f"topk_train.kernels.{module}"), kernel)
-    return function(*(_as_array(item) if isinstance(item, Tensor) else item for item in arguments))
+    arrays = [_as_array(item) if isinstance(item, Tensor) else item for item in arguments]
+    return getattr(_module(module), kernel)(*arrays)
 
 
 def launch(kind: Backend, family: str, kernel: str, *arguments: Any) -> Any:
@@ -162,8 +170,8 @@ def launch(kind: Backend, family: str, kernel: str, *arguments: Any) -> Any:
 
     The first argument is a tensor on the device. Tensors are made contiguous, so those that are written must be so.
     """
-    arguments = tuple(item.detach().contiguous() if isinstance(item, Tensor) else item for item in arguments)
+    arguments = tuple(item.contiguous() if isinstance(item, Tensor) else item for item in arguments)
     if kind == "numba":
         return run(f"cpu_{family}", kernel, *arguments)
-    with torch.cuda.device_of(arguments[0]):  # Triton launches on the current GPU.
-        return getattr(import_module(f"topk_train.kernels.triton_{family}"), kernel)(*arguments)
+    with torch.no_grad(), torch.cuda.device_of(arguments[0]):  # Triton launches on the current GPU.
+        return getattr(_module(f"triton_{family}"), kernel)(*arguments)

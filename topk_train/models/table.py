@@ -4,10 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from topk_train.data.machine import in_threads
 from topk_train.kernels.rows import RowGradient
 
 BLOCK_ROWS = 4096
 CACHE_LINE_BYTES = 64
+LARGE_TABLE_ENTRIES = 2**22
 
 
 class Table(nn.Module):
@@ -46,6 +48,23 @@ def move_with_tables(model: nn.Module, device: torch.device, dtype: torch.dtype,
         if device.type == "cpu" and weight.dtype != table_dtype:
             weight = empty_rows(len(weight), weight.shape[1], table_dtype).copy_(weight)
         table.weight.data = weight.to(device, table_dtype)
+
+
+def fill_uniformly(weight: Tensor, bound: float) -> None:
+    """Fill a float32 table on the CPU from -`bound` to `bound`. It depends on torch's seed, and not on the cores."""
+    if weight.numel() < LARGE_TABLE_ENTRIES:
+        weight.uniform_(-bound, bound)
+        return
+    seed = int(torch.randint(2**62, ()))
+
+    def fill(start: int) -> None:  # torch would draw on one thread.
+        block = weight.numpy()[start : start + BLOCK_ROWS]
+        np.random.Generator(np.random.SFC64([seed, start])).random(dtype=np.float32, out=block)
+        block -= 0.5
+        block *= 2 * bound
+
+    for _ in in_threads(fill, range(0, len(weight), BLOCK_ROWS)):
+        pass
 
 
 def random_rows(rows: range, dim: int, norm: float, seed: int, dtype: torch.dtype = torch.float32) -> Tensor:

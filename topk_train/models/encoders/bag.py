@@ -11,21 +11,22 @@ from topk_train.errors import UserError
 from topk_train.models.bags import embed_bags
 from topk_train.models.encoder import Encoder
 from topk_train.models.inputs import Inputs
-from topk_train.models.table import Table, empty_rows
+from topk_train.models.table import Table, empty_rows, fill_uniformly
 
 BIAS_ENTRY = 0.5  # Half the length of a sum at the start. Saved models depend on it.
 MANY_DRAWS = 2**14
 
 
-def _dropout(values: Tensor, rate: float) -> Tensor:
+def _dropout_factors(like: Tensor, rate: float) -> Tensor:
+    """Draw 0 or 1 / (1 - rate) for each entry of `like`."""
     if not rate:
-        return values
-    if values.numel() < MANY_DRAWS or not values.is_cpu:
-        return values * torch.rand_like(values).ge_(rate).div_(1 - rate)
+        return torch.ones_like(like)
+    if like.numel() < MANY_DRAWS or not like.is_cpu:
+        return torch.rand_like(like).ge_(rate).div_(1 - rate)
     # torch draws on one thread, which the others would wait for. NumPy makes 16 bits an entry many times faster.
-    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-values.numel() // 4))
-    draws = torch.from_numpy(words.view(np.int16)[: values.numel()]).view(values.shape)
-    return values * draws.to(values.dtype).ge_((rate - 0.5) * 2**16).div_(1 - rate)
+    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-like.numel() // 4))
+    draws = torch.from_numpy(words.view(np.int16)[: like.numel()]).view(like.shape)
+    return draws.to(like.dtype).ge_((rate - 0.5) * 2**16).mul_(1 / (1 - rate))
 
 
 class BagEncoder(Encoder):
@@ -69,24 +70,28 @@ class BagEncoder(Encoder):
             raise UserError(f"model=bag reads text or sparse features, and this data is {dataset.kind}; try model=auto")
         encoder = cls(dataset.num_features, **options)
         bound = (3 / encoder.dim) ** 0.5  # Rows of norm 1.
-        encoder.features.weight.uniform_(-bound, bound)
+        fill_uniformly(encoder.features.weight.detach(), bound)
         return encoder, dataset
 
     def forward(self, inputs: Inputs) -> Tensor:
-        if self.training and inputs.values is not None:
-            inputs = inputs._replace(values=_dropout(inputs.values, self.feature_dropout))
-        hidden = embed_bags(self.features, inputs)
+        if self.training and self.feature_dropout and inputs.values is not None:
+            inputs = inputs._replace(values=inputs.values * _dropout_factors(inputs.values, self.feature_dropout))
+        sums = embed_bags(self.features, inputs)
+        # Dropout, the ReLU and the two entries that are not sums make one factor, and so one step for autograd.
+        factors = _dropout_factors(sums, self.dropout if self.training else 0.0)
         if self.rectify:
-            hidden = torch.cat([hidden[:, : self.dim // 2], hidden[:, self.dim // 2 :].relu()], dim=1)
-        if self.training:
-            hidden = _dropout(hidden, self.dropout)
+            factors[:, self.dim // 2 :].mul_(sums.detach()[:, self.dim // 2 :] > 0)
         if not self.bias:
-            return hidden
+            return sums * factors
+        factors[:, -2:] = 0
+        hidden = sums * factors
         assert inputs.offsets is not None
+        has_features = inputs.offsets.diff() > 0
+        constants = hidden.detach()  # Autograd need not see these writes, as the factors of 0 stop their gradient.
+        constants[:, -2] = BIAS_ENTRY * has_features
         # The blind entry is 0 in training, so that no gradient changes the labels' shares.
-        has_features = (inputs.offsets.diff() > 0).to(hidden.dtype)[:, None]
-        is_blind = torch.zeros_like(has_features) if self.training else 1 - has_features
-        return torch.cat([hidden[:, :-2], BIAS_ENTRY * has_features, is_blind], dim=1)
+        constants[:, -1] = 0 if self.training else ~has_features
+        return hidden
 
 
 ENCODER = BagEncoder
