@@ -122,7 +122,7 @@ def test_columns_of_0_and_1_are_read_when_listed(tmp_path):
         (list(map(" ".join, PAIRS)), "labels", r"line \d+: 2\d of 2\d labels seem(.|\n)*label_separator=space"),
         (list(map("|".join, PAIRS)), "label", r"label_separator='\|'"),
         ([f'["[{a}, {b}]"]' for a, b in PAIRS], "labels", "lists or parts of lists"),
-        ([f"case{row}" for row in range(80)], "label", "a label of its own"),
+        ([f"case{row}" for row in range(80)], "label", "a label of their own"),
         (["tea|hot"] * 20, "labels", "every row has the same labels"),
     ],
     ids=range(5),

@@ -111,7 +111,7 @@ class Frame:
                 f"{locate(0)}: the records have {len(keys):,} different keys, and the limit is {MAX_RECORD_KEYS:,}; "
                 "give so many features as a sparse matrix or an array"
             )
-        columns = {name: [record.get(key) for record in records] for name, key in _by_name(keys).items()}
+        columns = {str(key): [record.get(key) for record in records] for key in keys}
         return cls(columns, len(records), locate, records=records)
 
     def with_columns(self, names: Sequence[str]) -> Self:
