@@ -23,13 +23,13 @@ _BETWEEN_RECORDS = re.compile(r"(?:[\s,]+|(?:#|//|```).*)*")
 _AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
-def parse_json(text: str | bytes) -> Any:
-    data = text if isinstance(text, bytes) else text.encode(errors="replace")
+def parse_json(text: str) -> Any:
+    data = text.encode(errors="replace")
     try:
         # orjson is quicker, but it would round a whole number beyond 64 bits.
         return json.loads(text) if b"0" * 19 in data.translate(_AS_ZEROS) else orjson.loads(data)
     except orjson.JSONDecodeError:
-        return json.loads(data.decode())  # It also takes the NaN and the half surrogate pairs that Python writes.
+        return json.loads(text)  # It also takes the NaN and the half surrogate pairs that Python writes.
 
 
 def _as_record(value: Any) -> dict[str, Any]:

@@ -169,7 +169,8 @@ class LabelCells:
         cells = [self._unwrapped(cell) for cell in self._strings.counts]
         present = [separator for separator in SEPARATORS if separator in self._examples]
         may_split = self.holds_several or self.has_brackets
-        if may_split and " " in self._examples and set(present) <= {"\n"} and all(map(_NUMBERS.fullmatch, cells)):
+        are_numbers = any(cells) and all(map(_NUMBERS.fullmatch, cells))
+        if may_split and are_numbers and " " in self._examples and set(present) <= {"\n"}:
             return " "
         if not (present and may_split):
             if may_split and 2 * sum(" " in cell for cell in cells) > len(cells):

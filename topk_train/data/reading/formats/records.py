@@ -55,7 +55,8 @@ class Table:
         if self._kept is not None:
             yield from self._kept
             return
-        kept: list[Frame] | None = []
+        path = self.source.path
+        kept: list[Frame] | None = None if path.is_file() and path.stat().st_size > keep_bytes else []
         for frame in self._frames(wanted):
             # Python's objects take several times the room of Arrow's arrays. Binary formats are cheap to read again.
             size = self.source.bytes_read * (1 if frame.records is None else 4)
