@@ -35,7 +35,7 @@ _DECOMPRESSORS |= {b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)}
 
 def expand_paths(paths: Paths, folders: bool = False) -> list[Path]:
     """The files that a path, a glob or a list of them names. `-` is standard input. `folders` admits named folders."""
-    found = []
+    found: list[Path] = []
     for pattern in [paths] if isinstance(paths, str | int | float | os.PathLike) else paths:
         name = os.path.expanduser(str(pattern))
         if os.path.isdir(name) and not folders:
