@@ -19,7 +19,7 @@ def with_baseline(result: RunResult, dataset: Dataset, k: int, *, warn: bool = T
     """`result` with figures such as `val/baseline_r@5`. Warns if the model does not beat them."""
     metrics = dict(result.metrics)
     for stage, split in {"val": dataset.val, "test": dataset.test}.items():
-        if split is None or len(split) == 0:
+        if split is None or len(split.labels.ids) == 0:
             continue
         baseline = BaselineMetrics(k, dataset.label_counts, RECOMMENDERS_CUT_OFFS if dataset.kind == "history" else ())
         for rows in np.array_split(np.arange(len(split)), -(-len(split) // ROWS_PER_PASS)):

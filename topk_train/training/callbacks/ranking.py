@@ -29,7 +29,7 @@ class RankingCallback(EvaluationCallback):
         return [f"val/{name.format(cut_off)}" for cut_off in sorted({*self.ks, k}) for name in names]
 
     def start(self, module: TopKModule, dataset: Dataset, stage: str) -> None:
-        weights = propensity_weights(dataset.label_counts, len(dataset.train), *self.propensity)
+        weights = propensity_weights(dataset.label_counts, dataset.train_rows, *self.propensity)
         self.metrics = RankingMetrics([*self.ks, module.k], weights)
 
     def add(self, module: TopKModule, batch: Batch, ranking: Ranking) -> None:
