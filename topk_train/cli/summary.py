@@ -9,11 +9,13 @@ from topk_train.training.config import TrainConfig
 def results_table(metrics: dict[str, float], k: int) -> str:
     """The main figures on the validation rows and any test rows, each beside that of naming the commonest labels."""
     stages = [stage for stage in ("val", "test") if f"{stage}/rows" in metrics]
+    if not stages:
+        return "There were no validation or test rows to measure the model on."
     shown = [f"top{k}_error", "p@1", f"p@{k}", f"r@{k}", f"ndcg@{k}", f"psp@{k}", "regret", "faiss_recall", "rows"]
     prefixes = [prefix for stage in stages for prefix in (f"{stage}/", f"{stage}/baseline_")]
     lines = [f"{'':14}" + "".join(f"{stage:>10}{'baseline':>10}" for stage in stages)]
     for name in dict.fromkeys(shown):
-        if f"val/{name}" in metrics:
+        if f"{stages[0]}/{name}" in metrics:
             form = ",.0f" if name == "rows" else ".4f"
             cells = [format(metrics[prefix + name], form) if prefix + name in metrics else "" for prefix in prefixes]
             lines.append((f"{name:14}" + "".join(cell.rjust(10) for cell in cells)).rstrip())

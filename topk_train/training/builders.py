@@ -98,12 +98,8 @@ def start_labels(config: TrainConfig, head: Head, encoder: Encoder, dataset: Dat
             weight[known:], labels[known:], encoder, dataset, norm=norm, use_rows=use_rows, text_weight=text_weight
         )
     if encoder.marks_blind_rows:
-        counts, rows = dataset.label_counts.copy(), len(dataset.train)
-        if start is not None:
-            counts[: len(start.label_counts)] += start.label_counts
-            rows += start.train_rows
         # A blind row's scores are this column, which training leaves as it is.
-        weight[:, -1] = torch.from_numpy(counts[labels.start : labels.stop] / rows)
+        weight[:, -1] = torch.from_numpy(dataset.label_counts[labels.start : labels.stop] / dataset.train_rows)
 
 
 def label_finisher(
@@ -146,7 +142,7 @@ def label_weights(config: TrainConfig, dataset: Dataset) -> Tensor | None:
     """Inverse propensities to a power, with a mean of 1 over the training labels."""
     if not config.rare_label_power:
         return None
-    weights = propensity_weights(dataset.label_counts, len(dataset.train)) ** config.rare_label_power
+    weights = propensity_weights(dataset.label_counts, dataset.train_rows) ** config.rare_label_power
     return torch.from_numpy(weights * dataset.label_counts.sum() / (weights @ dataset.label_counts))
 
 

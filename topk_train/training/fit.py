@@ -47,6 +47,8 @@ from topk_train.training.resume import (
 )
 from topk_train.training.served_tables import ServedTables
 from topk_train.training.sources import load_dataset
+from topk_train.training.updating.memory import gather_gradient_roots, resume_adagrad
+from topk_train.training.updating.update import Update, plan_update, with_memory
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +63,7 @@ def fit(
     callbacks: Sequence[pl.Callback] = (),
     build_model: bool = True,
     write_report: Callable[..., None] | None = None,
+    start: SavedModel | None = None,
 ) -> TrainedModel:
     """Train a model, test its best weights, and return it in memory.
 
@@ -74,6 +77,7 @@ def fit(
         callbacks: Lightning callbacks, beside those of `config.callbacks`.
         build_model: If False, the run ends with its figures, and builds no index and no model.
         write_report: `topk_train.reports.html.write_report`, to add `report.html` to `config.output_dir`.
+        start: A model in memory to update, in place of the folder that `config.init_from` names. It is not changed.
 
     Raises:
         UserError: For a bad setting or bad data, before any training. `DivergenceError` if the loss stops being finite.
@@ -90,9 +94,11 @@ def fit(
         raise UserError(f"config must be a TrainConfig, as from TrainConfig.from_options; got {type(config).__name__}")
     named = {f"callbacks.{name}": part for name, part in config.callbacks.items() if part is not None}
     callbacks = [*(builders.build_component(part, key) for key, part in named.items()), *callbacks]
+    if start is not None:
+        config = config.with_options({"init_from": config.init_from or "a model in memory"})
     check_setup(config, callbacks, encoder)
     folder = None if config.output_dir == AUTO else Path(config.output_dir).expanduser()
-    checkpoint = None
+    checkpoint, may_keep_rows = None, config.rerank != "none"
     if folder is not None:
         run_files.check_run_folder(folder)
         checkpoint = find_checkpoint(config.resume, folder)
@@ -104,10 +110,13 @@ def fit(
     job = join_job(choose_device(config.device), trainer.devices, trainer.num_nodes, trainer.timeout_minutes)  # type: ignore[arg-type]
     with job as (ranks, device), training_process(threads, ranks.rank, device, trainer.kernels, trainer.tf32):
         # The data settles every `auto`.
-        start = continuation.load_start(config, encoder)
+        start = start or continuation.load_start(config, encoder)
         as_read = _as_dataset(dataset, config, start)
+        update = None if start is None else plan_update(config, as_read, start)
+        if update is not None:
+            start, as_read = update.start, update.dataset
         given = {"device": device.type, "trainer.threads": threads} | ({} if build_model else NO_SECOND_STAGE)
-        config = _settle(config.with_options(given), as_read, start, checkpoint, has_own_encoder=encoder is not None)
+        config = _settle(config.with_options(given), as_read, update, checkpoint, has_own_encoder=encoder is not None)
         check_monitor(config, callbacks, knows_p=as_read.val.p is not None)
         identity = run_identity(config, as_read, encoder)
         if checkpoint is not None:
@@ -130,6 +139,8 @@ def fit(
         if checkpoint is None:
             with module.stepping():
                 builders.start_labels(config, module.head, built_encoder, data, start)
+            if update is not None:
+                resume_adagrad(module, update.memory.gradient_roots)
         best = BestWeightsCallback(config.checkpoint.monitor, config.checkpoint.patience)
         loggers = []
         if folder is not None:
@@ -142,7 +153,8 @@ def fit(
         # Lightning trains and tests.
         displays = [SupportCallback(trainer.log_every_n_steps), ProgressCallback(trainer.enable_progress_bar)]
         tables = ServedTables(module, config.table_bits if build_model else 32)
-        finish_labels = tables.after(builders.label_finisher(config, built_encoder, data))
+        finish_labels = builders.label_finisher(config, built_encoder, data)
+        finish_labels = tables.after(finish_labels if update is None else update.label_finisher(finish_labels))
         result = train_and_test(
             module,
             data,
@@ -156,6 +168,7 @@ def fit(
         )
         deep_samples = result.samples
         result = replace(result, samples={stage: sample.best(shown_depth) for stage, sample in deep_samples.items()})
+        gradient_roots = gather_gradient_roots(module) if build_model else {}
         label_vectors = tables.gather_labels(folder) if build_model else None
 
     # Rank 0 alone makes the model and writes the files. The others have left, so that none waits into a timeout.
@@ -163,15 +176,26 @@ def fit(
     if label_vectors is not None:
         with training_process(threads, ranks.rank, device, config.trainer.kernels):
             retrieval = next((c for c in callbacks if isinstance(c, RetrievalCallback)), RetrievalCallback("exact"))
+            retrieval.earlier_queries = None if update is None else update.memory.index_queries
             loss = {"name": config.loss.name, **config.loss.options}
             model, result = export_model(module, label_vectors, data, result, retrieval, loss, tables.row_encoder())
+            if update is not None:
+                model, result = update.finish(config, model, result, deep_samples, callbacks)
+            if may_rerank and (update is None or update.fits_second_stage(config)):
+                parts = callbacks, sentence_encoder, update.extended_sources() if update else None
+                model, result = add_second_stage(config, model, data, result, deep_samples, *parts)
             if may_rerank:
-                model, result = add_second_stage(config, model, data, result, deep_samples, callbacks, sentence_encoder)
                 config = config.with_options({"rerank": "always"} if model.second_stage else NO_SECOND_STAGE)
-        predictor = Predictor(model)
+        predictor = Predictor(
+            with_memory(
+                model, config, as_read, gradient_roots, deep_samples["val"], update, may_keep_rows=may_keep_rows
+            )
+        )
         if getattr(config.callbacks.get("retrieval"), "kind", None) == AUTO:
             config = config.with_options({"callbacks.retrieval.kind": "ivfpq" if model.index.codes else "exact"})
     result = with_baseline(result, data, config.k, warn=ranks.rank == 0)
+    if update is not None:
+        result = update.without_empty_figures(result)
     if folder is not None and ranks.rank == 0:
         run_files.write_results(folder, config, result.metrics, predictor)
         if write_report is not None:
@@ -198,16 +222,19 @@ def _as_dataset(given: object, config: TrainConfig, start: SavedModel | None) ->
 
 
 def _settle(
-    config: TrainConfig, dataset: Dataset, start: SavedModel | None, checkpoint: Path | None, *, has_own_encoder: bool
+    config: TrainConfig, dataset: Dataset, update: Update | None, checkpoint: Path | None, *, has_own_encoder: bool
 ) -> TrainConfig:
     """Resolve `config` for this data and for any run that it continues, and log the choices that matter most."""
-    if start is not None:
-        config = continuation.with_model_of(start, config)
+    as_given = config
+    if update is not None:
+        config = update.with_defaults(continuation.with_model_of(update.start, config))
     elif has_own_encoder:
         config = config.with_options({"model.kind": "external"})
     # A resumed run keeps the automatic choices that it began with, even if it is now given more epochs.
     earlier = None if checkpoint is None else saved_identity(checkpoint)
     config = resolve(config, Statistics.of(dataset), earlier)
+    if update is not None:
+        config = update.with_gentler_rates(config, as_given)
     log.info(
         "Training %s with loss=%s, k=%d, head=%s, strategy=%s on %s rows and %s labels; batch %d, %g epochs.",
         *(config.model.import_path or config.model.kind, config.loss.name, config.k, config.head.name),

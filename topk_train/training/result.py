@@ -62,4 +62,6 @@ class TrainedModel:
 
     def __repr__(self) -> str:
         monitor = self.config.checkpoint.monitor
-        return f"TrainedModel({self.config.model.kind}, {self.config.loss.name}, {monitor}={self.metrics[monitor]:.4f})"
+        # An update without new rows has no figures.
+        figure = f", {monitor}={self.metrics[monitor]:.4f}" if monitor in self.metrics else ""
+        return f"TrainedModel({self.config.model.kind}, {self.config.loss.name}{figure})"

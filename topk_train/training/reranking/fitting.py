@@ -15,6 +15,7 @@ from topk_train.metrics import find_hits
 from topk_train.models.reranking.network_fitting import fit_ensemble, left_out_by
 from topk_train.models.reranking.pool import Pool, first_stage_candidates
 from topk_train.models.reranking.reranker import Reranker, build_sources, order_pool
+from topk_train.models.reranking.source import Source
 from topk_train.training import builders
 from topk_train.training.callbacks.ranking import RankingCallback
 from topk_train.training.callbacks.sample import Sample
@@ -37,6 +38,7 @@ def add_second_stage(
     samples: dict[str, Sample],
     callbacks: Sequence[object],
     sentence_encoder: object = None,
+    sources: Sequence[Source] | None = None,
 ) -> tuple[SavedModel, RunResult]:
     """Give a trained model its second stage, on one rank.
 
@@ -48,6 +50,7 @@ def add_second_stage(
         samples: Its rankings, at least `first_stage_candidates` deep.
         callbacks: Those of the run, whose `RankingCallback` says which figures to measure.
         sentence_encoder: What `load_sentence_encoder` gave for `config.rerank_encoder`.
+        sources: Those of a model that is continued, in place of new ones.
 
     Returns:
         The model and the figures of both stages together, or else `model` and `result` as they are.
@@ -60,7 +63,7 @@ def add_second_stage(
     if is_optional and _is_perfect(samples["val"], dataset, config.k):
         log.info("No second stage: the first ranks every validation row perfectly.")
         return model, result
-    if not (sources := build_sources(dataset, sentence_encoder)):
+    if not (sources := sources or build_sources(dataset, sentence_encoder)):
         log.info("No second stage: the data has neither weighted features nor label names that stand in its texts.")
         return model, result
 

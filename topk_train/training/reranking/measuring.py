@@ -75,12 +75,12 @@ def measure_second_stage(
     dataset: Dataset,
     result: RunResult,
     samples: dict[str, Sample],
-    validation: HeldOut,
+    validation: HeldOut | None,
     ranking: RankingCallback,
 ) -> RunResult:
     """`result` with the figures and rankings of both stages. Its own figures get the prefix `first_stage_`."""
     metrics, reranked = dict(result.metrics), {}
-    weights = propensity_weights(dataset.label_counts, len(dataset.train), *ranking.propensity)
+    weights = propensity_weights(dataset.label_counts, dataset.train_rows, *ranking.propensity)
     for stage, shown in result.samples.items():
         split, sums = getattr(dataset, stage), RankingMetrics([*ranking.ks, model.k], weights)
         ranker = _SplitRanker(model, split, samples[stage], validation if stage == "val" else None)
