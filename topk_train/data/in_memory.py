@@ -20,6 +20,7 @@ from topk_train.data.memory_inputs import (
 )
 from topk_train.data.memory_labels import Labels, label_name, read_labels
 from topk_train.data.reading.cells import is_missing
+from topk_train.data.reading.label_checks import label_doubts
 from topk_train.data.reading.options import ROLE_OPTIONS, ReadOptions
 from topk_train.data.splitting import SplitOptions
 from topk_train.data.summary import log_summary
@@ -155,5 +156,5 @@ def from_arrays(
         read_options=reading.remembered(),
         start=start,
     )
-    log_summary(dataset)
+    log_summary(dataset, label_doubts(dataset, is_update=start is not None))
     return dataset

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from topk_train.data.chunk import Chunk, LabelRows
+from topk_train.data.featurizers.history import HistoryFeaturizer
 from topk_train.data.reading.formats.label_cells import clean_name
 from topk_train.data.reading.source import Paths, expand_paths
 from topk_train.data.reading.streams import ReadOptions, numbered_names, read_chunks
+from topk_train.data.sets.interaction_log import history_chunks
 from topk_train.errors import RowError, UserError
 from topk_train.inference.predictor import Predictor
 
@@ -82,6 +84,9 @@ def encode_files(
     model = predictor.model
     if predictor.input_kind == "image":
         chunks = _image_chunks(paths)
+    elif isinstance(model.featurizer, HistoryFeaturizer):
+        columns = model.featurizer.log_columns
+        chunks = history_chunks(paths, options, columns, need_labels=need_labels, chunk_rows=chunk_rows)
     else:
         options, names = options.for_model(model.featurizer), numbered_names(model.featurizer, model.label_names)
         if need_labels and model.label_names and model.label_names[0].startswith("<"):

@@ -72,6 +72,8 @@ def label_doubts(dataset: Dataset, cells_are_whole: bool = False, is_update: boo
         doubts += _brackets(names)
         for separator in SEPARATORS + "\t" + (_WITHIN_NAMES if total <= rows else ""):
             doubts += _combinations(names, separator, is_one_a_row=total <= rows)
+    if is_update:
+        return doubts
     if rows >= _ENOUGH_ROWS and total <= rows < 2 * len(used) and dataset.label_texts is None:
         spaced = [name for name in names if " " in name and not cells_are_whole]
         example = (spaced or names)[0]
@@ -79,9 +81,8 @@ def label_doubts(dataset: Dataset, cells_are_whole: bool = False, is_update: boo
             f"most rows have a label of their own, such as {example!r:.80}. If these are ids or texts, set "
             f"label_column or column_names; if they are lists, set label_separator{'=space' if spaced else ''}"
         )
-        is_grave = len(used) > 0.9 * total
-        doubts.append(Doubt(message, is_grave and not is_update, example))
+        doubts.append(Doubt(message, len(used) > 0.9 * total, example))
     if rows > 1 and len(used) and (counts[used] == rows).all():
         message = f"every row has the same labels, {names!r:.80}, so there is nothing to learn; check label_column"
-        doubts.append(Doubt(message, len(names) > 1 and rows > 5 and not is_update, names[0]))
+        doubts.append(Doubt(message, len(names) > 1 and rows > 5, names[0]))
     return doubts
