@@ -7,6 +7,12 @@ from typing import Self
 
 import numpy as np
 
+LONG_ROW = 48  # From this length on, copying a row at a time is quicker than indexing each entry.
+
+
+def _joined_spans(array: np.ndarray, spans: list[slice]) -> np.ndarray:
+    return np.frombuffer(bytearray().join(map(array.data.__getitem__, spans)), array.dtype)
+
 
 @dataclass(frozen=True)
 class Ragged:
@@ -58,9 +64,13 @@ class Ragged:
         lengths = self.offsets[rows + 1] - starts
         offsets = np.zeros(len(rows) + 1, np.int64)
         lengths.cumsum(out=offsets[1:])
+        flat = [array for array in (self.ids, self.values) if array is not None]
+        if offsets[-1] > LONG_ROW * len(rows) and all(array.flags.c_contiguous for array in flat):
+            spans = list(map(slice, starts.tolist(), (starts + lengths).tolist()))
+            return type(self)(offsets, *(_joined_spans(array, spans) for array in flat))
         entries = (starts - offsets[:-1]).repeat(lengths)
         entries += np.arange(offsets[-1])
-        return type(self)(offsets, self.ids[entries], None if self.values is None else self.values[entries])
+        return type(self)(offsets, *(array[entries] for array in flat))
 
     def padded(self) -> tuple[np.ndarray, np.ndarray]:
         """Return ids padded with -1 and values padded with 0, both of shape (rows, width), with width at least 1."""

@@ -156,3 +156,16 @@ def test_a_later_hashed_id_leaves_the_old_ids_as_they_are():
     newer = new.extend(new.parse([{8: 1}]))
     assert lists(newer.transform([{2: 1}, {8: 1, 900_000: 1}]).bags) == [[2], [3, 4]]
     assert old.extend(old.parse([{900_000: 1}])).num_features == 900_001
+
+
+@pytest.mark.parametrize("longest", [5, 400])
+@pytest.mark.parametrize("values", [None, "plain", "strided"])
+def test_short_and_long_rows_are_taken_alike(longest, values):
+    rng = np.random.default_rng(0)
+    listed = [rng.integers(99, size=rng.integers(longest)).tolist() for _ in range(30)] + [[]]
+    rows, places = Ragged.from_lists(listed), np.append(rng.integers(30, size=50), 30)
+    halves = rows.ids.astype(np.float32) / 2
+    weights = {None: None, "plain": halves, "strided": halves.repeat(2)[::2]}[values]
+    taken = Ragged(rows.offsets, rows.ids, weights).take(places)
+    assert lists(taken) == [listed[place] for place in places] and taken.ids.flags.writeable
+    assert taken.values is None if values is None else (2 * taken.values == taken.ids).all()

@@ -124,7 +124,8 @@ def test_the_speller_agrees_with_trying_every_edit():
 @pytest.mark.parametrize("words_with_pieces", [None, 2])
 @pytest.mark.parametrize("few_characters", [0, 10**6])
 def test_weights_are_those_of_a_plain_loop(words_with_pieces, few_characters, monkeypatch):
-    monkeypatch.setattr(term_bags, "_WORDS_PER_PASS", 20)
+    monkeypatch.setattr(term_bags, "_TERMS_PER_PASS", 100)
+    monkeypatch.setattr(split_texts, "_PIECES_PER_PASS", 100)
     monkeypatch.setattr(text, "_FEW_CHARACTERS", few_characters)
     featurizer = fitted(inflected(60), mend_typos=False)
     style = replace(featurizer.style, words_with_pieces=words_with_pieces)

@@ -15,8 +15,7 @@ from topk_train.data.featurizers.term_keys import KeyTable
 from topk_train.data.featurizers.text_style import TextStyle
 from topk_train.data.featurizers.words import are_unspaced
 from topk_train.data.machine import in_threads
-from topk_train.data.mapped import row_ranges
-from topk_train.data.rows import offsets_of, row_of_each
+from topk_train.data.rows import row_of_each
 from topk_train.data.spool import is_on_disk
 from topk_train.data.tally import Tally, group_keys
 from topk_train.data.texts import Texts
@@ -27,7 +26,6 @@ MIN_ROWS_OF_A_SPELLING = 5
 FREE_TERMS = 2**16  # A vocabulary of this size makes a small model, so nothing is dropped from it.
 LEAST_CANDIDATES = 2**19  # Of each kind of term. Words that are too rare for the vocabulary still lend it pieces.
 KEPT_BYTES = 1 << 26  # So much text stays in memory once it is split. More is split again for each pass.
-_SPELLING_BYTES_PER_PASS = 1 << 18
 
 
 def _once_each(holders: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -124,7 +122,8 @@ class Corpus:
         """Call `function` on each batch of a group, on all cores."""
         if self._kept:
             return in_threads(function, self._kept[group])
-        return in_threads(lambda texts: function(SplitTexts.of(texts, self.style)), text_batches(self.groups[group]))
+        batches = text_batches(self.groups[group], self.style)
+        return in_threads(lambda texts: function(SplitTexts.of(texts, self.style)), batches)
 
     def pairs(self, unspaced_only: bool) -> tuple[np.ndarray, np.ndarray]:
         """The ascending keys of the pairs of neighbouring words, by their numbers, and the rows that have each."""
@@ -155,9 +154,7 @@ class Corpus:
         self, function: Callable[[Pieces, np.ndarray], Result], places: np.ndarray, style: TextStyle
     ) -> Iterator[Result]:
         """Call `function` with some of the spellings at `places` at a time, and with their pieces."""
-        offsets = offsets_of(np.diff(self.spellings.words.offsets)[places])
-        spans = row_ranges(offsets, _SPELLING_BYTES_PER_PASS // max(1, len(style.piece_sizes)))
-        parts = (places[start:stop] for start, stop in spans)
+        parts = self.spellings.passes(places, style)
         return in_threads(lambda part: function(Pieces.of(self.spellings, part, style), part), parts)
 
     def pieces(self, style: TextStyle) -> CountedPieces:

@@ -83,7 +83,7 @@ class SparseFeaturizer(Featurizer):
         if renumber or self.raw_ids is not None:
             old_ids = np.arange(self.num_features, dtype=np.int32) if self.raw_ids is None else self.raw_ids
             wider = replace(self, num_features=len(old_ids) + len(new_ids), raw_ids=np.concatenate([old_ids, new_ids]))
-            places = np.arange(len(new_ids))
+            places: np.ndarray = np.arange(len(new_ids))
         else:
             wider, places = replace(self, num_features=self.num_features + added), new_ids - self.num_features
         if self.idf is None:
@@ -129,7 +129,7 @@ class SparseFeaturizer(Featurizer):
 
         def of_block(rows: Ragged) -> Any:
             rows = merge_repeats(rows)
-            return function(keep_entries(rows, rows.values != 0))
+            return function(keep_entries(rows, np.asarray(rows.values != 0)))
 
         return in_threads(of_block, checked_blocks())
 

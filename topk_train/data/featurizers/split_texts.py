@@ -18,6 +18,7 @@ from topk_train.ragged import Ragged
 
 BATCH_BYTES = 1 << 21
 ARROW_BYTES = 1 << 18  # Python splits less than this in the time that Arrow takes to load.
+_PIECES_PER_PASS = 1 << 17
 
 
 def number_strings(rows: Iterable[list[str]]) -> tuple[Ragged, list[str]]:
@@ -35,9 +36,10 @@ def as_texts(texts: Sequence[str]) -> Texts:
     return texts if isinstance(texts, Texts) else Texts.of(texts)
 
 
-def text_batches(texts: Texts) -> Iterator[Texts]:
+def text_batches(texts: Texts, style: TextStyle) -> Iterator[Texts]:
     """Consecutive parts of `texts`, in memory. They depend on the texts alone, and not on the number of threads."""
-    return (texts.part(*rows) for rows in row_ranges(texts.offsets, BATCH_BYTES))
+    size = BATCH_BYTES // 8 if style.whole_strings else BATCH_BYTES  # Codes get pieces of many sizes.
+    return (texts.part(*rows) for rows in row_ranges(texts.offsets, size))
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ class Spellings:
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    def passes(self, places: np.ndarray, style: TextStyle) -> Iterator[np.ndarray]:
+        """`places` in parts that are small enough to cut into pieces at once."""
+        offsets = offsets_of(self.words.offsets[places + 1] - self.words.offsets[places])
+        spans = row_ranges(offsets, _PIECES_PER_PASS // max(1, len(style.piece_sizes)))
+        return (places[start:stop] for start, stop in spans)
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import numpy as np
 
 from topk_train.data.featurizers.text_style import TextStyle
 from topk_train.data.mapped import row_ranges
-from topk_train.data.rows import join_rows, row_of_each, slice_rows, weigh
+from topk_train.data.rows import join_rows, offsets_of, row_of_each, slice_rows, weigh
 from topk_train.ragged import Ragged
 
 START_WORDS = 12  # About a title's length. The bonus for a text's start falls by a factor of e over this many words.
-_WORDS_PER_PASS = 1 << 15  # The temporary arrays then fit in a core's cache.
+_TERMS_PER_PASS = 1 << 17  # The temporary arrays then fit in a core's cache.
 _POSITION_BITS = 8
 _LAST_POSITION = (1 << _POSITION_BITS) - 1
 
@@ -24,6 +24,8 @@ class TermWeights:
 
     def __init__(self, style: TextStyle, pair_keys: np.ndarray, pair_ids: np.ndarray, idf: np.ndarray) -> None:
         self.pair_keys, self.pair_ids, self.idf = pair_keys, pair_ids, idf
+        self._starts_a_pair = np.zeros(len(idf) + 1, bool)  # The last entry is for an unknown word.
+        self._starts_a_pair[(pair_keys >> 32).clip(0, len(idf))] = True
         self._words_with_pieces = style.words_with_pieces
         self._count_at_position = 1 + style.start_weight * np.exp(-np.arange(_LAST_POSITION + 1) / START_WORDS)
 
@@ -38,7 +40,8 @@ class TermWeights:
 
     def bags_in_passes(self, rows: Ragged, word_ids: np.ndarray, pieces: Ragged | None) -> Ragged:
         """`bags`, for any number of rows."""
-        spans = row_ranges(rows.offsets, _WORDS_PER_PASS)
+        most_terms = rows.offsets if pieces is None else offsets_of(1 + pieces.lengths[rows.ids])[rows.offsets]
+        spans = row_ranges(most_terms, _TERMS_PER_PASS)
         return join_rows([self.bags(slice_rows(rows, *span), word_ids, pieces) for span in spans])
 
     def bags(self, rows: Ragged, word_ids: np.ndarray, pieces: Ragged | None) -> Ragged:
@@ -55,7 +58,7 @@ class TermWeights:
         positions = np.minimum(np.arange(len(ids)) - rows.offsets[row_of], _LAST_POSITION)
         places = row_of << (32 + _POSITION_BITS) | positions
         parts = [(places | ids << _POSITION_BITS)[ids >= 0]]
-        if len(self.pair_keys):
+        if len(self.pair_keys) and self._starts_a_pair[ids].any():
             firsts, keys = pair_keys_of(row_of, ids)
             nearest = np.minimum(self.pair_keys.searchsorted(keys), len(self.pair_keys) - 1)
             pairs = places[firsts] | self.pair_ids[nearest].astype(np.int64) << _POSITION_BITS

@@ -229,11 +229,17 @@ class TextFeaturizer(Featurizer):
             word_ids[unknown] = self._speller.nearest(batch.spellings.words.take(unknown).words())
         if not self.pieces:
             return self._weights.bags_in_passes(batch.rows, word_ids, None)
-        cut = self._weights.spellings_with_pieces(batch.rows, len(word_ids))
-        pieces = Pieces.of(batch.spellings, cut, self.style)
-        ids = self._piece_table.find(pieces.keys())
-        offsets = offsets_of(np.bincount(cut[pieces.owners[ids >= 0]], minlength=len(word_ids)))
-        return self._weights.bags_in_passes(batch.rows, word_ids, Ragged(offsets, ids[ids >= 0]))
+        piece_ids, lengths = [], np.zeros(len(word_ids), np.int64)
+        for places in batch.spellings.passes(
+            self._weights.spellings_with_pieces(batch.rows, len(word_ids)), self.style
+        ):
+            pieces = Pieces.of(batch.spellings, places, self.style)
+            ids = self._piece_table.find(pieces.keys())
+            piece_ids.append(ids[ids >= 0])
+            lengths[places] = np.bincount(pieces.owners[ids >= 0], minlength=len(places))
+        return self._weights.bags_in_passes(
+            batch.rows, word_ids, Ragged(offsets_of(lengths), np.concatenate(piece_ids))
+        )
 
     def transform(self, inputs: Any) -> Features:
         if isinstance(inputs, SparseRows) or (isinstance(inputs, np.ndarray) and inputs.ndim != 1):
@@ -251,7 +257,8 @@ class TextFeaturizer(Featurizer):
         def bags_of(texts: Texts) -> Ragged:
             return self._bags_of_batch(SplitTexts.of(texts, self.style), self.style.mend_typos)
 
-        return Features(spooled(in_threads(bags_of, text_batches(as_texts(inputs))), is_on_disk(inputs)))
+        batches = text_batches(as_texts(inputs), self.style)
+        return Features(spooled(in_threads(bags_of, batches), is_on_disk(inputs)))
 
     def save(self, folder: Path) -> dict[str, Any]:
         (folder / "words.txt").write_bytes("\n".join(self.words).encode())  # No word holds white space.
