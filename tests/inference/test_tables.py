@@ -59,6 +59,15 @@ def test_exact_search_is_a_full_sort_alone_and_in_a_batch(is_narrow, k, monkeypa
     assert np.array_equal([index.search(query[None], k)[1][0] for query in queries], expected)
 
 
+def test_the_saved_layout_of_4_bits_stays_readable():
+    arrays = {
+        "t.codes": np.array([[0x79, 0xF0]], np.uint8).view(np.int8),
+        "t.scales": np.array([0.5], np.float32),
+        "t.tail": np.array([[9]], np.float32),
+    }
+    assert table_from(arrays, "t", 4)[0].tolist() == [3.5, -0.5, -3.5, 9]
+
+
 def test_a_lone_query_scores_few_labels_in_float32():
     rng = np.random.default_rng(0)
     table = NarrowTable.of(random_vectors(rng, 5000, 64), 8, 2)

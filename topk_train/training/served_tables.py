@@ -105,6 +105,7 @@ class ServedTables:
             return self._gather_rows(weight, torch.float32, scratch)
         own_parts = (torch.from_numpy(getattr(narrow, name)) for name in PARTS)
         codes, scales, tail = (self._gather_rows(part, part.dtype, scratch) for part in own_parts)
+        self._labels = None  # Rank 0 needs the room for the index.
         return None if codes is None else NarrowTable(codes, scales, tail, narrow.bits, narrow.dim)
 
     def _gather_rows(self, own_rows: Tensor, dtype: torch.dtype, scratch: Path | None) -> Any:
