@@ -41,7 +41,8 @@ def _text_parts(featurizer: TextFeaturizer, text: str) -> dict[str, set[int]]:
         if own := set(bags.row(place).tolist()) - features[first] - features[second]:
             space = "" if is_unspaced(first) and is_unspaced(second) else " "
             features.setdefault(_bare(first) + space + _bare(second), set()).update(own)
-    parts, spelling = defaultdict(set), {}
+    parts: dict[str, set[int]] = defaultdict(set)
+    spelling: dict[str, str] = {}  # The first of the spellings that differ only in case.
     for word, ids in features.items():
         parts[spelling.setdefault(_bare(word).casefold(), _bare(word))] |= ids
     return parts

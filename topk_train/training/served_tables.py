@@ -118,7 +118,9 @@ class ServedTables:
             for block in row_blocks(max(map(len, shares)), row_entries * shards.size, ENTRIES_PER_EXCHANGE):
                 lengths = [len(share[block]) for share in shares]
                 parts = shards.gather_uneven(own_rows[block].to(module.device, dtype), lengths)
-                for share, part in zip(shares, parts, strict=True) if file else ():
+                if file is None:
+                    continue
+                for share, part in zip(shares, parts, strict=True):
                     file.seek((share.start + block.start) * row_entries * dtype.itemsize)
                     file.write(part.cpu().numpy().tobytes())
             if file is None:

@@ -86,6 +86,7 @@ class RetrievalCallback(pl.Callback):
         self.kind, self.recall_target, self.rows, self.every_validation = kind, recall_target, rows, every_validation
         self.samples: dict[str, Sample] = {}
         self._latest: Any = None
+        self.earlier_queries: np.ndarray | None = None  # For an update, whose own validation rows may be few.
 
     def figures(self, k: int, knows_p: bool) -> list[str]:
         """The keys that a validation gets from this callback."""
@@ -97,12 +98,15 @@ class RetrievalCallback(pl.Callback):
         """Build the index of the (labels, dim) `vectors`, and tune it on the latest validation's rows."""
         is_small = exact_cost(*vectors.shape) < LEAST_EXACT_COST_FOR_CODES
         kind, examples = "exact" if self.kind == "auto" and is_small else self.kind, None
-        if kind != "exact":
+        queries = self.samples["val"].hidden
+        if self.earlier_queries is not None and len(self.earlier_queries):
+            queries = np.concatenate([queries, self.earlier_queries])
+        if kind != "exact" and len(dataset.train) >= min(len(queries), dataset.train_rows):
             # Codes fitted to the validation rows would look better on those than they are on new rows.
             examples = _encode(module, dataset.train.features, _spread(np.arange(len(dataset.train)), EXAMPLE_ROWS))
         index = build_index(
             vectors,
-            self.samples["val"].hidden,
+            queries,
             module.k,
             recall_target=self.recall_target,
             kind=kind,
@@ -111,7 +115,7 @@ class RetrievalCallback(pl.Callback):
         )
         if kind == "auto" and index.codes is not None and not index.beats_exact(Effort(index.probes, index.candidates)):
             log.info("Search will be exact instead, since that index saves too little work.")
-            return build_index(vectors, self.samples["val"].hidden, module.k, kind="exact")
+            return build_index(vectors, queries, module.k, kind="exact")
         return index
 
     def _search(self, index: LabelIndex, dataset: Dataset, stage: str) -> tuple[slice, np.ndarray, np.ndarray]:
