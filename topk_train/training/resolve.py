@@ -147,6 +147,9 @@ def resolve(config: TrainConfig, statistics: Statistics, earlier: Mapping[str, A
     if (factor := EFFORTS[config.effort].epoch_factor) != 1:
         epochs = factor * defaults.usual_epochs(statistics, parts[0], config.data.batch_size)
         config = _filled(config, {"trainer.max_epochs": round(epochs, 2)})
+    wants_index_by_rule = getattr(config.callbacks.get("retrieval"), "kind", None) == AUTO
+    if wants_index_by_rule and statistics.labels < EFFORTS[config.effort].index_from_labels:
+        config = config.with_options({"callbacks.retrieval.kind": "exact"})
     settings = defaults.training_settings(statistics, *parts, config.k, config.data.batch_size, _given_epochs(config))
     if config.device == "cpu":  # On a GPU, `auto` tries each kernel as it is first used.
         settings["trainer.kernels"] = cpu_kernels(statistics)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class FirstStageOutput:
 
     hidden: np.ndarray  # (rows, dim)
     top_ids: np.ndarray  # (rows, candidates), in any order
-    label_vectors: np.ndarray  # (labels, dim)
+    label_vectors: Any  # (labels, dim): an array, or a narrowed table that gives float32 rows.
     label_counts: np.ndarray
 
     @property
