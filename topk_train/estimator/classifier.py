@@ -1,6 +1,6 @@
 """`TopKClassifier`, a scikit-learn classifier that trains with `fit` and answers through a `Predictor`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,14 +13,15 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import nn
 
+from topk_train.data.assembly import ModelStart
 from topk_train.data.dataset import Dataset
-from topk_train.data.in_memory import Labels, from_arrays
+from topk_train.data.in_memory import Labels, from_arrays, known_labels
 from topk_train.errors import UserError
 from topk_train.estimator import small_data
 from topk_train.estimator.targets import TargetFormat, read_targets, stack_indicator_rows
 from topk_train.inference.predictor import Prediction
 from topk_train.training.config import DataConfig, TrainConfig
-from topk_train.training.continuation import data_start
+from topk_train.training.continuation import data_start, model_start
 
 OPTION_PREFIX = "options__"
 LIKELY = 0.5  # Naming just the labels that are likelier than not makes the fewest wrong decisions.
@@ -93,22 +94,43 @@ class TopKClassifier(ClassifierMixin, BaseEstimator):
             validation: `(X, y)` of the rows that choose the best weights and calibrate the probabilities. By
                 default, 5% of the rows and at most 2,000 are set aside.
         """
-        from topk_train.training.fit import fit  # Lightning is slow to load, and predicting does not need it.
-
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
             delattr(self, name)  # A fit that fails must not leave the last model beside the new data's columns.
-        config = self._config()
-        X, y = self._checked_inputs(X, reset=True), stack_indicator_rows(y)
+        return self._train(X, y, validation)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, *, validation: tuple[Any, Any] | None = None) -> Self:
+        """Update the model with more rows, as `init_from` does; or train the first one, as `fit` does.
+
+        The rows may have new labels and new words. `label_texts` may name new labels that have no row, and the option
+        `retire_labels` takes labels out. A call that fails leaves the model as it was, and so is any copy of it.
+
+        Args:
+            X: As in `fit`, with the columns that it had.
+            y: As in `fit`.
+            classes: Labels to know from now on, even without a row. It is never needed: `classes_` grows by itself.
+            validation: As in `fit`. Rows that any call has trained on are left out.
+        """
+        return self._train(X, y, validation, classes)
+
+    def _train(self, X: Any, y: Any, validation: Any, classes: Any = None) -> Self:
+        """Train a new model, or go on from the fitted one if there is one."""
+        from topk_train.training.fit import fit  # Lightning is slow to load, and predicting does not need it.
+
+        config, start = self._config(), self.predictor_.model if self.__sklearn_is_fitted__() else None
+        X, y = self._checked_inputs(X, reset=start is None), stack_indicator_rows(y)
         labels = read_targets(y)
+        declared = {} if classes is None or labels.form == "matrix" else read_targets(list(classes)).classes
         if labels.form == "matrix" and isinstance(validation, tuple | list) and len(validation) == 2:
             validation = validation[0], stack_indicator_rows(validation[1])
-        dataset = self._dataset(X, y, labels, validation, config)
+        known = data_start(config, self.encoder) if start is None else model_start(start, config)
+        dataset = self._dataset(X, y, labels, validation, config, known, declared)
         # The data's options have done their work, and `fit` refuses settings that would have no effect.
         for_training = config.model_copy(update={"data": DataConfig.from_tree({"batch_size": config.data.batch_size})})
-        trained = fit(small_data.adapted_config(for_training, dataset), dataset, encoder=self.encoder)
+        trained = fit(small_data.adapted_config(for_training, dataset), dataset, encoder=self.encoder, start=start)
 
         predictor = trained.predictor
-        self._targets = TargetFormat(y, labels, predictor.names_of(np.arange(predictor.num_labels)))
+        earlier = declared if start is None else self._targets.values | declared
+        self._targets = TargetFormat(y, labels, predictor.names_of(np.arange(predictor.num_labels)), earlier)
         self._most_labels_per_row = config.k
         self.classes_, self.k_ = self._targets.classes, trained.config.k
         self.metrics_, self.history_ = trained.metrics, trained.history
@@ -156,11 +178,12 @@ class TopKClassifier(ClassifierMixin, BaseEstimator):
                 f"{len(hidden):,} rows × {len(names):,} classes would take {len(hidden) * len(names) / 2**28:.1f} GiB; "
                 f"pass at most {MAX_DECISION_SCORES // len(names):,} rows at a time, or use predict_topk or score"
             )
-        ids = np.array([self.predictor_.id_of(name) for name in names])
+        ids = np.array([-1 if (label := self.predictor_.id_of(name)) is None else label for name in names])
         if rankings := self.predictor_.rerank(hidden):
             scores = np.stack([ranking.all_scores()[ids] for ranking in rankings])
         else:
             scores = (hidden @ self.predictor_.model.label_vectors.numpy().T)[:, ids]
+        scores[:, ids < 0] = -np.inf  # A matrix keeps the column of a retired label.
         return scores[:, 1] - scores[:, 0] if len(names) == 2 and self._targets.form == "single" else scores
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -209,16 +232,26 @@ class TopKClassifier(ClassifierMixin, BaseEstimator):
                 raise UserError(f"{name} is a parameter of its own; pass TopKClassifier({name}=…), and not an option")
         return config.with_options({"k": self.k, "seed": self.seed})
 
-    def _dataset(self, X: Any, y: Any, labels: Labels, validation: Any, config: TrainConfig) -> Dataset:
+    def _dataset(
+        self,
+        X: Any,
+        y: Any,
+        labels: Labels,
+        validation: Any,
+        config: TrainConfig,
+        start: ModelStart | None,
+        declared: Iterable[str],
+    ) -> Dataset:
         """The rows, split and featurised. A rare class is not left without a training row."""
-        options = config.data.options
-        start = data_start(config, self.encoder)
-        make_dataset: Callable[..., Dataset] = partial(
-            from_arrays, label_texts=self.label_texts, start=start, **options
-        )
+        options, texts = config.data.options, self.label_texts
+        if undeclared := set(declared).difference(labels.classes, start.label_names if start else ()):
+            # A label with a text needs no row, and its name can be its text.
+            given = known_labels(labels, texts).texts or {name: "" for name in labels.classes}
+            texts = dict.fromkeys(sorted(undeclared), "") | given
+        make_dataset: Callable[..., Dataset] = partial(from_arrays, label_texts=texts, start=start, **options)
         dataset = make_dataset(X, y, validation=validation)
         is_split_at_random = validation is None and not (options.get("group_column") or options.get("time_column"))
-        if is_split_at_random and small_data.has_rare_labels_to_rescue(dataset):
+        if is_split_at_random and small_data.has_rare_labels_to_rescue(dataset, len(start.label_names) if start else 0):
             held_out = small_data.spare_rows(labels.rows.rows, len(dataset.val), options.get("split_seed", 0))
             return small_data.split_again(X, y, held_out, make_dataset)
         return dataset

@@ -45,9 +45,9 @@ def adapted_config(config: TrainConfig, dataset: Dataset) -> TrainConfig:
     return config.with_options(changes)
 
 
-def has_rare_labels_to_rescue(dataset: Dataset) -> bool:
-    """Whether the random split has given all the rows of a few labels to validation."""
-    held_out = np.unique(dataset.val.labels.ids)
+def has_rare_labels_to_rescue(dataset: Dataset, first_new_label: int = 0) -> bool:
+    """Whether the random split has given all the rows of a few new labels to validation."""
+    held_out = np.unique(dataset.val.labels.ids[dataset.val.labels.ids >= first_new_label])
     num_lost = int(np.count_nonzero(dataset.label_counts[held_out] == 0))
     return 0 < num_lost <= MAX_LABELS_TO_RESCUE
 

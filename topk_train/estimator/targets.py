@@ -1,7 +1,7 @@
 """Translates between a model's label names and the values and form of the user's `y`."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -87,10 +87,12 @@ class TargetFormat:
         y: The training labels, as the user gave them.
         labels: What `read_targets` made of them.
         model_names: The names of all the model's labels. Label texts or `init_from` may have added to those of `y`.
+        earlier: The user's values of labels that an earlier `y` had, by name.
 
     Attributes:
         form: "single", "lists" or "matrix".
         classes: The user's value of each class: sorted, or in the order of a matrix's columns.
+        values: Those values by name.
         names: The model's name for each of `classes`.
         other_names: The model's labels that have no column in the user's matrix, and so cannot be predicted.
 
@@ -101,7 +103,9 @@ class TargetFormat:
         (array([ 2, 10]), [[10], [2, 10]])
     """
 
-    def __init__(self, y: Any, labels: Labels, model_names: Iterable[str]) -> None:
+    def __init__(
+        self, y: Any, labels: Labels, model_names: Sequence[str], earlier: Mapping[str, Any] | None = None
+    ) -> None:
         self.form = labels.form
         values = dict(labels.classes)
         self.other_names = [name for name in model_names if name not in values]
@@ -109,9 +113,11 @@ class TargetFormat:
             self.names, self._empty_matrix = list(values), _without_rows(y)
         else:
             example = next(iter(values.values()))
-            values |= {name: _typed_like(name, example) for name in self.other_names}
+            values = {**(earlier or {}), **values}
+            values = {name: values[name] if name in values else _typed_like(name, example) for name in model_names}
             self.names = sorted(values, key=lambda name: (isinstance(values[name], str), values[name]))
             self.other_names = []
+        self.values = values
         self.classes = _class_array([values[name] for name in self.names], y if self.form == "single" else None)
         self._place_of = {name: place for place, name in enumerate(self.names)}
 
