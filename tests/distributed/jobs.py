@@ -122,24 +122,24 @@ def untimed(metrics):
 
 
 class SignalAt(pl.Callback):
-    """One rank signals itself after a step, or else at the start of the hook `during`."""
+    """One rank signals itself as a step begins, or else at the start of the hook `during`."""
 
     def __init__(self, step, name, rank, during):
         self.step, self.number, self.rank, self.during = step, signal.Signals[name], rank, during
 
-    def _reach(self, hook, module):
+    def _reach(self, hook, step):
         rank = dist.get_rank() if dist.is_initialized() else 0
-        if (hook, module.step, rank) == (self.during, self.step, self.rank):
+        if (hook, step, rank) == (self.during, self.step, self.rank):
             os.kill(os.getpid(), self.number)
 
-    def on_train_batch_end(self, trainer, module, *_):
-        self._reach("step", module)
+    def on_train_batch_start(self, trainer, module, *_):
+        self._reach("step", module.step + 1)
 
     def on_validation_start(self, trainer, module):
-        self._reach("validation", module)
+        self._reach("validation", module.step)
 
     def on_test_start(self, trainer, module):
-        self._reach("test", module)
+        self._reach("test", module.step)
 
 
 def with_signal(config, step, name="SIGTERM", rank=0, during="step"):

@@ -44,7 +44,7 @@ def test_loss_is_the_plain_one_on_the_offered_labels(name, probes, kernels):
 
 
 def test_a_row_keeps_its_own_labels_when_the_shared_ones_are_thinned(monkeypatch):
-    monkeypatch.setattr("topk_train.models.heads.shortlist.MAX_SHARED_LABELS", 2)
+    monkeypatch.setattr("topk_train.models.heads.shortlist_source.MAX_SHARED_LABELS", 2)
     hidden, weight, _, truth = case()
     found = (
         shortlist(weight)

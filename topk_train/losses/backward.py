@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from topk_train.kernels.rows import RowGradient, sum_rows
-from topk_train.losses.engine import Outcome
+from topk_train.losses.outcome import Outcome
 from topk_train.losses.sources import LinearSource, MatrixSource
 
 
 def linear_gradients(
-    source: LinearSource, outcome: Outcome, upstream: Tensor
+    source: LinearSource, outcome: Outcome, upstream: Tensor, *, add_to: Tensor | None = None
 ) -> tuple[Tensor, RowGradient, RowGradient | None]:
     """Compute the gradients of Σ upstream · loss, where the scores are hidden · weightᵀ + bias.
 
@@ -20,6 +20,7 @@ def linear_gradients(
         source: The source that `outcome` was evaluated on.
         outcome: The losses and their gradient with respect to the scores.
         upstream: The gradient with respect to each row's loss, shape (rows,).
+        add_to: An earlier dense gradient of the weight. It then takes the dense part of this one, which saves memory.
 
     Returns:
         The gradients of the hidden vectors, shape (rows, dim), of the weight, and of the bias (None without one).
@@ -33,13 +34,16 @@ def linear_gradients(
         wide_hidden = hidden[wide.rows]
         wide_gradient = torch.zeros_like(wide_hidden)
         # An empty text has a zero vector: every label ties, yet no label vector has to move.
-        dense_weight = hidden.new_empty(weight.shape) if wide_hidden.any() else None
+        if add_to is None and (outcome.has_fixed_shapes or wide_hidden.any()):
+            dense_weight = hidden.new_empty(weight.shape)
         dense_bias = None if source.bias is None else hidden.new_empty(len(weight), 1)
         for start, tile in wide.gradient_tiles(upstream):
             labels = slice(start, start + tile.shape[1])
             wide_gradient.addmm_(tile, weight[labels].to(source.dtype))
             if dense_weight is not None:
                 torch.mm(tile.T, wide_hidden, out=dense_weight[labels])
+            elif add_to is not None:
+                add_to[labels].addmm_(tile.T, wide_hidden)
             if dense_bias is not None:
                 dense_bias[labels, 0] = tile.sum(dim=0)
         hidden_gradient[wide.rows] += wide_gradient

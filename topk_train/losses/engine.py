@@ -1,77 +1,21 @@
 """Computes a surrogate's loss and gradient from a source of scores, on one rank or with the labels sharded."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from topk_train.kernels.candidates import Tile
+from topk_train.kernels import runtime
+from topk_train.kernels.candidates import CandidateRule, Candidates
+from topk_train.losses.outcome import Outcome, WideRows
 from topk_train.losses.sources import ScoreSource
-from topk_train.losses.surrogate import Solution, Surrogate, Targets
+from topk_train.losses.surrogate import Solution, SparseSolution, Surrogate, Targets
 from topk_train.losses.view import Block, ScoreView
 from topk_train.parallel.ranks import ALONE, Ranks
+from topk_train.parallel.tally import Tally
 
 CAPACITY = 1024  # The most candidates kept for a row. A row that needs more takes further passes over all labels.
-
-
-@dataclass
-class WideRows:
-    """The rows whose gradient covers too many labels to store, so that it is recomputed a tile at a time.
-
-    Attributes:
-        rows: Their indices in the batch.
-        view: All their scores.
-        solution: The surrogate's solution on that view.
-    """
-
-    rows: Tensor
-    view: ScoreView
-    solution: Solution
-
-    def gradient_tiles(self, upstream: Tensor) -> Iterator[Tile]:
-        """Yield these rows' score gradient times `upstream`, as (first column in the source, tile) pairs."""
-        start, scale = 0, upstream[self.rows][:, None]
-        for scores, ids in self.view.blocks():
-            yield start, self.solution.gradient(scores, ids).to(upstream.dtype).mul_(scale)
-            start += scores.shape[1]
-
-
-@dataclass
-class Outcome:
-    """Each row's loss, with its gradient with respect to the scores in sparse form.
-
-    Attributes:
-        loss: Shape (rows,); 0 for a row without true labels.
-        true_scores: The scores of the true labels, shaped like `Targets.ids`.
-        ids: The label ids that have a stored gradient, shape (rows, width): the candidates, and then the true labels.
-        coefs: The gradient at `ids`. Where an id occurs twice in a row, its two entries add up.
-        spill: The rows that have a further gradient, too wide to store; None if there are none.
-    """
-
-    loss: Tensor
-    true_scores: Tensor
-    ids: Tensor
-    coefs: Tensor
-    spill: WideRows | None
-
-    def pairs(self, source: ScoreSource, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """List the non-zero entries of the stored gradient, times `upstream`, for the labels that `source` holds.
-
-        Returns:
-            Three flat tensors, sorted by row: the rows, the columns in the source, and the values.
-        """
-        rows, positions = ((self.coefs != 0) & source.holds(self.ids)).nonzero(as_tuple=True)
-        flat = rows * self.ids.shape[1] + positions
-        return rows, self.ids.take(flat) - source.first, self.coefs.take(flat).to(upstream.dtype) * upstream.take(rows)
-
-    def support(self) -> Tensor:
-        """Count, for each row, the labels whose scores the gradient pushes down. Shape (rows,)."""
-        sizes = (self.coefs > 0).sum(dim=1)
-        if self.spill is not None:
-            for _, tile in self.spill.gradient_tiles(torch.ones_like(self.loss)):
-                sizes[self.spill.rows] += (tile > 0).sum(dim=1)
-        return sizes
 
 
 def _solve(surrogate: Surrogate, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
@@ -88,8 +32,102 @@ def _all_scores(source: ScoreSource, rows: Tensor | None) -> Iterator[Block]:
         yield tile, torch.arange(first, first + tile.shape[1], device=tile.device)[None, :]
 
 
+def _best_of_all_ranks(
+    source: ScoreSource, rule: CandidateRule, truth: Targets, ranks: Ranks, tally: Tally | None
+) -> tuple[Candidates, Tensor]:
+    """Find the candidates and the true labels' scores. Those of several ranks travel in one message.
+
+    Each rank's candidates then take `rule.size` columns, in order of rank.
+    """
+    own, true_scores = source.candidates(rule), source.scores_of(truth.ids)
+    if ranks.size == 1:
+        return own, true_scores
+    padding = (0, rule.size - own.ids.shape[1])
+    message = [pad(own.scores, padding, value=-torch.inf), pad(own.ids.int(), padding, value=-1), own.cut, true_scores]
+    scores, ids, cuts, true_scores = (tally or ranks).gather_all(message)
+    scores, ids = (part.transpose(0, 1).flatten(1) for part in (scores, ids))
+    return Candidates(scores, ids.long(), cuts.amax(dim=0)), true_scores.sum(dim=0)
+
+
+def _on_candidates(surrogate: Surrogate, candidates: Candidates, truth: Targets, true_scores: Tensor) -> SparseSolution:
+    if runtime.is_compiled(candidates.scores) and (solved := surrogate.solve_compiled(candidates, truth, true_scores)):
+        return solved
+    view = ScoreView(lambda: [(candidates.scores, candidates.ids)], ALONE, torch.float64)
+    loss, truth_gradient, gradient, floor = _solve(surrogate, view, truth, true_scores)
+    is_labelled = (truth.ids >= 0).any(dim=1)
+    coefs = torch.cat([gradient(*next(view.blocks())), truth_gradient], dim=1).where(is_labelled[:, None], 0)
+    is_wide = None if floor is None else is_labelled & (candidates.cut.double() - view.peak > floor)
+    return SparseSolution(loss.where(is_labelled, 0), coefs, is_wide)
+
+
+def _evaluate_sparse(
+    surrogate: Surrogate, source: ScoreSource, truth: Targets, ranks: Ranks, rule: CandidateRule, tally: Tally | None
+) -> Outcome:
+    candidates, true_scores = _best_of_all_ranks(source, rule, truth, ranks, tally)
+    loss, coefs, is_wide = _on_candidates(surrogate, candidates, truth, true_scores)
+    ids, all_coefs = candidates.ids, coefs if ranks.size > 1 else None
+    if ranks.size > 1:
+        own = slice(ranks.rank * rule.size, (ranks.rank + 1) * rule.size)
+        ids, coefs = ids[:, own], torch.cat([coefs[:, own], coefs[:, ids.shape[1] :]], dim=1)
+    wide_rows = unsolved = None
+    if is_wide is not None and source.is_exact:
+        if tally is not None and not tally.may_wait:
+            unsolved = is_wide.sum()
+        elif len(rows := is_wide.nonzero()[:, 0]):
+            chosen = None if len(rows) == len(loss) else rows
+            view = ScoreView(lambda: _all_scores(source, chosen), ranks, loss.dtype, centred=surrogate.shift_invariant)
+            view.start_from_best(rule.size)
+            solution = _solve(surrogate, view, Targets(truth.ids[rows], truth.weights[rows]), true_scores[rows])
+            loss[rows], coefs[rows] = solution.loss, pad(solution.truth_gradient, (ids.shape[1], 0))
+            wide_rows, all_coefs = WideRows(rows, view, solution), None
+    ids = torch.cat([ids, truth.ids], dim=1)
+    return Outcome(loss.to(source.dtype), true_scores, ids, coefs, wide_rows, unsolved, all_coefs=all_coefs)
+
+
+def _evaluate_dense(
+    surrogate: Surrogate, source: ScoreSource, truth: Targets, ranks: Ranks, capacity: int, tally: Tally | None
+) -> Outcome:
+    is_labelled, count, best = (truth.ids >= 0).any(dim=1), surrogate.warm_start, None
+    if has_fixed_shapes := _has_fixed_shapes(truth, tally):
+        rows, count = torch.arange(len(is_labelled), device=is_labelled.device), count and max(count, capacity)
+    else:
+        rows = is_labelled.nonzero()[:, 0]
+    if ranks.size > 1:
+        candidates, true_scores = _best_of_all_ranks(source, CandidateRule(max(1, count)), truth, ranks, tally)
+        best = candidates.scores[rows], candidates.ids[rows]
+    else:
+        true_scores = source.scores_of(truth.ids)
+    loss, coefs = torch.zeros_like(truth.weights[:, 0]), torch.zeros_like(truth.weights)
+    if not len(rows):
+        return Outcome(loss.to(source.dtype), true_scores, truth.ids, coefs, None)
+
+    def read() -> Iterator[Block]:
+        return _all_scores(source, None if len(rows) == len(loss) else rows)
+
+    may_wait = tally is None or tally.may_wait
+    view = ScoreView(read, ranks, source.dtype, centred=surrogate.shift_invariant, best=best, may_wait=may_wait)
+    if count:
+        view.start_from_best(count)
+    solution = _solve(surrogate, view, Targets(truth.ids[rows], truth.weights[rows]), true_scores[rows])
+    loss[rows], coefs[rows] = solution.loss, solution.truth_gradient
+    wide_rows = WideRows(rows, view, solution, is_labelled if has_fixed_shapes else None)
+    unsolved = None if view.is_unsolved is None else (view.is_unsolved & is_labelled[rows]).sum()
+    return Outcome(loss.where(is_labelled, 0).to(source.dtype), true_scores, truth.ids, coefs, wide_rows, unsolved)
+
+
+def _has_fixed_shapes(truth: Targets, tally: Tally | None) -> bool:
+    """A training step on a device keeps them even when it may wait, so that waiting never changes a result's bits."""
+    return tally is not None and not truth.ids.is_cpu
+
+
 def evaluate(
-    surrogate: Surrogate, source: ScoreSource, truth: Targets, ranks: Ranks = ALONE, capacity: int = CAPACITY
+    surrogate: Surrogate,
+    source: ScoreSource,
+    truth: Targets,
+    ranks: Ranks = ALONE,
+    capacity: int = CAPACITY,
+    *,
+    tally: Tally | None = None,
 ) -> Outcome:
     """Compute each row's loss and its gradient with respect to the scores, without autograd.
 
@@ -101,35 +139,12 @@ def evaluate(
         source: The scores of this rank's labels.
         truth: Each row's true labels.
         ranks: The processes that share the labels. All must call this together, with the same rows.
-        capacity: The most candidates to keep for a row.
+        capacity: The most candidates to keep for a row, on each rank.
+        tally: That of a training step. If it forbids waiting, the caller must check `Outcome.unsolved`.
     """
-    rule = surrogate.keep(capacity)
-    candidates = None if rule is None else source.candidates(rule)
-    true_scores = ranks.sum(source.scores_of(truth.ids))
-    is_labelled = (truth.ids >= 0).any(dim=1)
-
-    if candidates is None:
-        loss, truth_gradient = torch.zeros_like(truth.weights[:, 0]), torch.zeros_like(truth.weights)
-        ids, coefs, is_wide = truth.ids[:, :0], truth.weights[:, :0], is_labelled
+    if (rule := surrogate.keep(capacity)) is None:
+        outcome = _evaluate_dense(surrogate, source, truth, ranks, capacity, tally)
     else:
-        view = ScoreView(lambda: [(candidates.scores, candidates.ids)], ranks, torch.float64)
-        loss, truth_gradient, gradient, floor = _solve(surrogate, view, truth, true_scores)
-        ids, coefs, is_wide = candidates.ids, gradient(*next(view.blocks())), None
-        if floor is not None and source.is_exact:
-            # The candidates suffice unless a score that was dropped for lack of room may lie above the floor.
-            is_wide = is_labelled & (ranks.max(candidates.cut.double()) - view.peak > floor)
-
-    wide_rows = None
-    if is_wide is not None and len(rows := is_wide.nonzero()[:, 0]):
-        requested_rows = None if len(rows) == len(is_wide) else rows
-        dtype = source.dtype if candidates is None else torch.float64
-        view = ScoreView(lambda: _all_scores(source, requested_rows), ranks, dtype, centred=surrogate.shift_invariant)
-        if rule is not None:
-            view.start_from_best(rule.size)
-        solution = _solve(surrogate, view, Targets(truth.ids[rows], truth.weights[rows]), true_scores[rows])
-        loss[rows], truth_gradient[rows], coefs[rows] = solution.loss, solution.truth_gradient, 0
-        wide_rows = WideRows(rows, view, solution)
-
-    coefs = torch.cat([coefs, truth_gradient], dim=1).where(is_labelled[:, None], 0)
-    loss = loss.where(is_labelled, 0).to(source.dtype)
-    return Outcome(loss, true_scores, torch.cat([ids, truth.ids], dim=1), coefs, wide_rows)
+        outcome = _evaluate_sparse(surrogate, source, truth, ranks, rule, tally)
+    outcome.has_fixed_shapes = _has_fixed_shapes(truth, tally)
+    return outcome

@@ -14,9 +14,10 @@ from topk_train.errors import UserError
 from topk_train.kernels.candidates import CandidateRule, best_first
 from topk_train.losses.backward import LinearLoss, MatrixLoss
 from topk_train.losses.baselines import BinaryCrossEntropy, CrossEntropy
-from topk_train.losses.engine import Outcome, evaluate
+from topk_train.losses.engine import evaluate
 from topk_train.losses.hinge import L2, L3, L4
 from topk_train.losses.lk import Lk
+from topk_train.losses.outcome import Outcome
 from topk_train.losses.smooth import EntropyLk, QuadraticLk
 from topk_train.losses.sources import LinearSource, MatrixSource, ScoreSource
 from topk_train.losses.surrogate import Surrogate, checked_k

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from topk_train.errors import UserError
-from topk_train.kernels.candidates import CandidateRule
-from topk_train.losses.surrogate import Solution, Surrogate, Targets, checked_k, fenchel_young
+from topk_train.kernels import runtime
+from topk_train.kernels.candidates import CandidateRule, Candidates
+from topk_train.losses.surrogate import Solution, SparseSolution, Surrogate, Targets, checked_k, fenchel_young
 from topk_train.losses.thresholds import simplex_threshold
 from topk_train.losses.view import ScoreView
 
@@ -48,7 +50,8 @@ class Lk(Surrogate):
     def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         best, best_ids = (view.subset or view).top(len(self.bonuses))
         sizes = torch.arange(1, len(self.bonuses) + 1, device=best.device)
-        brackets = best.cumsum(dim=1) / sizes + best.new_tensor(self.bonuses)
+        bonuses = torch.tensor(self.bonuses, dtype=best.dtype).to(best.device, non_blocking=True)
+        brackets = best.cumsum(dim=1) / sizes + bonuses
         small_value, last_position = brackets.max(dim=1, keepdim=True)
         small_floor = small_value[:, 0] - 1
         floor = simplex_threshold(view, self.radius, at_least=small_floor)
@@ -63,6 +66,16 @@ class Lk(Surrogate):
             return ((scores > level) | ((scores == level) & (ids <= last_id))) * probability
 
         return fenchel_young(1 + floor, predict, truth, true_scores, floor)
+
+    def solve_compiled(self, candidates: Candidates, truth: Targets, true_scores: Tensor) -> SparseSolution | None:
+        if type(self).solve is not Lk.solve:  # A subclass has changed the loss.
+            return None
+        rows, width = candidates.scores.shape
+        given = (part.contiguous() for part in (candidates.scores, candidates.cut, *truth, true_scores))
+        scratch = np.empty((torch.get_num_threads(), len(self.bonuses) + 16), np.int64)  # No cache line is shared.
+        results = np.empty(rows), np.empty((rows, width + truth.ids.shape[1])), np.empty(rows, bool)
+        runtime.run("cpu_lk", "solve", *given, np.array(self.bonuses, float), float(self.radius), scratch, *results)
+        return SparseSolution(*map(torch.from_numpy, results))
 
 
 def ranked_lk(k: int, top1_weight: float = 0.5, rank_weights: Sequence[float] | None = None) -> Lk:

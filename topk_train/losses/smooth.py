@@ -42,8 +42,11 @@ class EntropyLk(_SmoothedLk):
 
     name = "lk_smooth"
 
+    @property
+    def warm_start(self) -> int:
+        return self.k + WARM_START_SCORES
+
     def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
-        view.start_from_best(self.k + WARM_START_SCORES)
         threshold = capped_threshold(view, self.k)
         largest = threshold.clamp(min=-1).to(view.dtype)[:, None]
 

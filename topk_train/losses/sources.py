@@ -3,6 +3,7 @@
 A tile holds the scores of all rows for a run of consecutive labels.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
@@ -10,7 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from topk_train.kernels import runtime
 from topk_train.kernels.candidates import CandidateRule, Candidates, Tile, find_candidates
+from topk_train.kernels.matmul import chosen_products, inner_products
+from topk_train.kernels.products import product_candidates
 
 CPU_TILE_SCORES = 2**20  # A tile of this size stays in the last-level cache between the product and the scan.
 GPU_TILE_SCORES = 2**24
@@ -51,6 +55,12 @@ class ScoreSource(ABC):
     def scores_of(self, ids: Tensor) -> Tensor:
         """Look up the scores of label `ids`, shape (rows, any). An id that this source does not hold gets 0."""
         scores = torch.zeros_like(ids, dtype=self.dtype)
+        if not self.width:
+            return scores
+        if not ids.is_cpu:  # Picking out the ids that are held would wait for the device.
+            rows = torch.arange(len(ids), device=ids.device)[:, None].expand_as(ids)
+            found = self._scores_at(rows.flatten(), (ids - self.first).clamp(0, self.width - 1).flatten())
+            return found.view(ids.shape).where(self.holds(ids), 0)
         rows, positions = self.holds(ids).nonzero(as_tuple=True)
         return scores.index_put_((rows, positions), self._scores_at(rows, ids[rows, positions] - self.first))
 
@@ -92,6 +102,7 @@ class LinearSource(ScoreSource):
     ) -> None:
         self.dtype = working_dtype(hidden, weight)
         self.hidden = hidden.detach().to(self.dtype).contiguous()
+        self._given_hidden = hidden.detach()  # A GPU multiplies faster if both factors are bfloat16.
         self.weight = weight.detach()
         self.bias = None if bias is None else bias.detach()
         self.first, self.width = first, len(weight)
@@ -106,21 +117,35 @@ class LinearSource(ScoreSource):
         # A half-precision weight is converted a tile at a time, so the converted part has to fit in a tile too.
         values_per_label = max(1, len(hidden), 0 if self.weight.dtype == self.dtype else hidden.shape[1])
         labels_per_tile = max(1, int(min(self.width, max(64, self.tile_scores / values_per_label))))
+        if labels_per_tile < self.width:
+            labels_per_tile -= labels_per_tile % 64  # The product works on whole panels of labels.
         buffer = hidden.new_empty(len(hidden) * labels_per_tile)
         for start in range(0, max(1, self.width), labels_per_tile):
             weight = self.weight[start : start + labels_per_tile].to(self.dtype)
-            tile = torch.mm(hidden, weight.T, out=buffer[: len(hidden) * len(weight)].view(len(hidden), len(weight)))
+            tile = inner_products(hidden, weight, buffer[: len(hidden) * len(weight)].view(len(hidden), len(weight)))
             if self.bias is not None:
                 tile += self.bias[start : start + labels_per_tile]
             if rows is None and labels_per_tile >= self.width:
                 self._all_scores = tile
             yield self.first + start, tile
 
+    def candidates(self, keep: CandidateRule) -> Candidates:
+        if runtime.backend(self.weight) != "triton" or math.isinf(self.tile_scores):
+            return super().candidates(keep)
+        keep = keep._replace(size=min(keep.size, self.width + 1))
+        scores, ids, cut = product_candidates(self._given_hidden, self.weight, self.bias, keep)
+        return Candidates(scores, (ids + self.first).where(ids >= 0, -1), cut)
+
+    def scores_of(self, ids: Tensor) -> Tensor:
+        if self._all_scores is not None and self.width:
+            return self._all_scores.gather(1, (ids - self.first).clamp_(0, self.width - 1)).where(self.holds(ids), 0)
+        if self.bias is None and self.weight.dtype == self.dtype and runtime.is_compiled(self.weight):
+            return chosen_products(self.hidden, self.weight, ids, self.first)
+        return super().scores_of(ids)
+
     def _scores_at(self, rows: Tensor, columns: Tensor) -> Tensor:
-        if self._all_scores is not None:
-            return self._all_scores[rows, columns]
         # Soft targets can be as wide as the label set, so gather a bounded number of vectors at a time.
-        pairs_per_chunk = max(1, CPU_TILE_SCORES // self.hidden.shape[1])
+        pairs_per_chunk = max(1, (CPU_TILE_SCORES if rows.is_cpu else GPU_TILE_SCORES) // self.hidden.shape[1])
         parts = [
             embedding(some_rows, self.hidden).mul_(embedding(labels, self.weight)).sum(dim=1)
             for some_rows, labels in zip(rows.split(pairs_per_chunk), columns.split(pairs_per_chunk), strict=True)

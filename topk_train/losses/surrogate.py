@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from topk_train.errors import UserError
-from topk_train.kernels.candidates import CandidateRule
+from topk_train.kernels.candidates import CandidateRule, Candidates
 from topk_train.losses.view import ScoreView
 
 
@@ -41,6 +41,20 @@ class Solution(NamedTuple):
     floor: Tensor | None = None
 
 
+class SparseSolution(NamedTuple):
+    """A loss solved on each row's candidates. A row without true labels has the loss and the gradient 0.
+
+    Attributes:
+        loss: float64, shape (rows,).
+        coefs: The gradient at the candidates and then at the true labels, float64.
+        is_wide: For which rows a score that was dropped for lack of room may count. None if that cannot happen.
+    """
+
+    loss: Tensor
+    coefs: Tensor
+    is_wide: Tensor | None
+
+
 class Surrogate(ABC):
     """The base class of the losses. A subclass implements `solve`, and also `keep` if its gradient is sparse.
 
@@ -60,6 +74,11 @@ class Surrogate(ABC):
         """Return the rule for the scores that decide the loss, about `capacity` at most; None if all scores count."""
         return None
 
+    @property
+    def warm_start(self) -> int:
+        """How many best scores a loss with a dense gradient wants as the view's `subset`, for its thresholds."""
+        return 0
+
     @abstractmethod
     def solve(self, view: ScoreView, truth: Targets, true_scores: Tensor) -> Solution:
         """Compute each row's loss and gradient.
@@ -69,6 +88,10 @@ class Surrogate(ABC):
             truth: The true labels.
             true_scores: Their scores, shaped like `truth.ids`, centred like the view, and 0 at the padding.
         """
+
+    def solve_compiled(self, candidates: Candidates, truth: Targets, true_scores: Tensor) -> SparseSolution | None:
+        """Solve on `candidates` in one CPU kernel, with the result of `solve`. None if the loss has no such kernel."""
+        return None
 
     @property
     def is_sparse(self) -> bool:

@@ -15,6 +15,7 @@ from topk_train.parallel.ranks import ALONE, Ranks
 # A block is (rows, labels) scores with their label ids.
 # Among equal scores, ids increase along a row and from block to block.
 Block = tuple[Tensor, Tensor]
+SORTED_WIDTH = 128  # The best scores of a block this narrow are found by sorting it.
 
 
 class ScoreView:
@@ -27,24 +28,41 @@ class ScoreView:
         ranks: The processes that hold the other labels. All must call each method together.
         dtype: The dtype of the centred scores.
         centred: With False, `peak` is 0 and the scores stay as they are.
+        best: Each row's best raw scores on all ranks, in order of id, if they are known. It saves passes and messages.
+        may_wait: With False, thresholds are solved on `subset` alone, and `is_unsolved` marks where that is too little.
     """
 
     def __init__(
-        self, read: Callable[[], Iterable[Block]], ranks: Ranks, dtype: torch.dtype, *, centred: bool = True
+        self,
+        read: Callable[[], Iterable[Block]],
+        ranks: Ranks,
+        dtype: torch.dtype,
+        *,
+        centred: bool = True,
+        best: Block | None = None,
+        may_wait: bool = True,
     ) -> None:
         self.ranks = ranks
         self.dtype = dtype
         self.subset: ScoreView | None = None  # `start_from_best` puts the best few scores here.
-        self._read = read
+        self.may_wait = may_wait
+        self.is_unsolved: Tensor | None = None
+        self._read, self._best = read, best
         self._single_block: Block | None = None
         peaks = []
-        for block in read():
+        for block in read() if best is None else [best]:
             scores = block[0]
             peaks.append(scores.amax(dim=1) if scores.shape[1] else scores.new_full((len(scores),), -torch.inf))
-        peak = ranks.max(reduce(torch.maximum, peaks).to(dtype))
+        peak = reduce(torch.maximum, peaks).to(dtype)
+        peak = ranks.max(peak) if best is None else peak
         self.peak = peak.masked_fill(peak == -torch.inf, 0) if centred else torch.zeros_like(peak)
-        if len(peaks) == 1:
+        if len(peaks) == 1 and best is None:
             self._single_block = (self.centre(block[0]), block[1])
+
+    @property
+    def stored_scores(self) -> Tensor | None:
+        """All centred scores, if they are in one tensor on this rank."""
+        return self._single_block[0] if self._single_block is not None and self.ranks.size == 1 else None
 
     def centre(self, scores: Tensor) -> Tensor:
         """Subtract each row's `peak` from raw scores of shape (rows, any)."""
@@ -73,8 +91,18 @@ class ScoreView:
 
     def start_from_best(self, count: int) -> None:
         """Store the best `count` scores as `subset`. Thresholds are solved on it first, which saves passes over all."""
-        best = self.top(count)
+        known = self._best
+        best = self.top(count) if known is None else best_first(self.centre(known[0]), known[1], count)
         self.subset = ScoreView(lambda: [best], ALONE, torch.float64, centred=False)
+
+    def subset_suffices(self, level: Tensor) -> bool:
+        """Whether `subset` holds every score above each row's `level`. A view that may not wait assumes so."""
+        assert self.subset is not None and self.subset.stored_scores is not None
+        is_short = self.subset.stored_scores[:, -1] > level
+        if self.may_wait:
+            return not is_short.any()
+        self.is_unsolved = is_short if self.is_unsolved is None else self.is_unsolved | is_short
+        return True
 
     def top(self, count: int) -> Block:
         """Return each row's best `count` scores and their ids, best first, over all ranks.
@@ -99,7 +127,7 @@ def _block_top(scores: Tensor, ids: Tensor, count: int) -> Block:
     if count == 1 and scores.shape[1]:
         best, positions = scores.max(dim=1, keepdim=True)
         return best, ids.gather(1, positions)
-    if scores.shape[1] > 2 * count:
+    if scores.shape[1] > max(2 * count, SORTED_WIDTH):
         scores, positions, _ = find_candidates([(0, scores)], CandidateRule(count))
         ids = ids.gather(1, positions.clamp(min=0)).masked_fill(positions < 0, -1)
     return best_first(scores, ids, count)

@@ -1,13 +1,20 @@
 """Moves embeddings and gradients between ranks."""
 
+import inspect
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from topk_train.kernels.rows import RowGradient
 from topk_train.parallel.ranks import Ranks
+from topk_train.parallel.tally import Tally
 
 
 class _GatherRows(torch.autograd.Function):
@@ -47,6 +54,40 @@ def sum_gradients(parameters: Sequence[Tensor], ranks: Ranks) -> None:
         parameter.grad = gradient.copy_(total.view(parameter.shape)) if count else None
 
 
+def summing_ddp(model: nn.Module, ranks: Ranks) -> DistributedDataParallel:
+    """Wrap `model` in torch's DDP, which then sums its dense gradients over the ranks during the backward pass.
+
+    The ranks must hold the same weights already. Buffers stay each rank's own.
+    """
+    # Looking for unused parameters also keeps DDP from regrouping its buckets after the first step. That would change
+    # the order of the sums, so that a resumed run would differ from an unbroken one.
+    options: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True, "init_sync": False}
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # By newer torch.
+    options["forward_sync_buffers" if is_renamed else "broadcast_buffers"] = False
+    wrapped = DistributedDataParallel(model, **options)
+    wrapped.register_comm_hook(ranks, _sum_bucket)
+    return wrapped
+
+
+def _sum_bucket(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    ranks.bytes_sent += bucket.buffer().nbytes
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+
+def gradient_sizes(gradient: RowGradient) -> list[Tensor | float]:
+    """What other ranks must know before they receive `gradient`: its entries, its examples, and if it is dense too."""
+    entries = len(gradient.ids) if gradient.ids.is_cpu else (gradient.ids >= 0).sum()
+    return [entries, len(gradient.basis), gradient.dense is not None]
+
+
+def without_padding(gradient: RowGradient, entries: int) -> RowGradient:
+    """Drop the entries with the id -1, of which all but `entries` are. Knowing that count spares a wait."""
+    if entries == len(gradient.ids):
+        return gradient
+    kept = torch.nonzero_static(gradient.ids >= 0, size=entries)[:, 0]
+    return replace(gradient, ids=gradient.ids[kept], sources=gradient.sources[kept], coefs=gradient.coefs[kept])
+
+
 def sum_row_gradients(gradient: RowGradient, table: Tensor, ranks: Ranks) -> RowGradient:
     """Sum the ranks' gradients of a `table` that each of them holds in full.
 
@@ -54,18 +95,40 @@ def sum_row_gradients(gradient: RowGradient, table: Tensor, ranks: Ranks) -> Row
     """
     if ranks.size == 1:
         return gradient
-    sizes = torch.tensor([len(gradient.ids), len(gradient.basis), gradient.dense is not None], device=table.device)
-    entry_counts, basis_rows, has_dense = torch.stack(ranks.gather(sizes)).T.tolist()
-    # Each rank sends two messages: its integers (ids and sources), and its floats (coefs, and then the basis).
-    all_indices = ranks.gather_uneven(torch.stack([gradient.ids, gradient.sources], dim=1).int(), entry_counts)
-    lengths = [count + rows * table.shape[1] for count, rows in zip(entry_counts, basis_rows, strict=True)]
-    all_floats = ranks.gather_uneven(torch.cat([gradient.coefs, gradient.basis.reshape(-1)]), lengths)
-    dense = None
-    if any(has_dense):
-        dense = ranks.sum(torch.zeros_like(table) if gradient.dense is None else gradient.dense)
-    parts = []
-    for rank, (indices, floats) in enumerate(zip(all_indices, all_floats, strict=True)):
-        ids, sources = indices.long().unbind(dim=1)
-        basis = floats[len(ids) :].view(-1, table.shape[1])
-        parts.append(RowGradient(ids, sources, floats[: len(ids)], basis, None if rank else dense))
-    return RowGradient.join(parts)
+    tally = Tally(ranks, table.device)
+    sizes = tally.share(gradient_sizes(gradient))
+    tally.settle()
+    return sum_table_gradients([TableGradient(gradient, len(table), sizes.values.astype(int))], ranks)[0]
+
+
+class TableGradient(NamedTuple):
+    """This rank's gradient of a table of `table_rows`, and the `gradient_sizes` of all ranks, (ranks, 3)."""
+
+    gradient: RowGradient
+    table_rows: int
+    sizes: np.ndarray
+
+
+def _padded(tensor: Tensor, length: int) -> Tensor:
+    return torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])])
+
+
+def sum_table_gradients(tables: Sequence[TableGradient], ranks: Ranks) -> list[RowGradient]:
+    """Do what `sum_row_gradients` does for several tables, in one message and without a wait."""
+    outgoing = []
+    for gradient, _, sizes in tables:
+        own, (entries, examples, _) = without_padding(gradient, int(sizes[ranks.rank, 0])), sizes.max(axis=0)
+        outgoing += [_padded(part, entries) for part in (own.ids.int(), own.sources.int(), own.coefs)]
+        outgoing.append(_padded(own.basis, examples))
+    incoming, sums = iter(ranks.gather_all(outgoing) if tables else ()), []
+    for gradient, table_rows, sizes in tables:
+        ids, sources, coefs, basis = islice(incoming, 4)
+        dense = gradient.dense
+        if sizes[:, 2].any():
+            dense = ranks.sum(basis.new_zeros(table_rows, basis.shape[2]) if dense is None else dense)
+        parts = [
+            RowGradient(ids[at, :size].long(), sources[at, :size].long(), coefs[at, :size], basis[at, :examples])
+            for at, (size, examples, _) in enumerate(sizes.tolist())
+        ]
+        sums.append(replace(RowGradient.join(parts), dense=dense))
+    return sums

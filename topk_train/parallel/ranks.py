@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+ALIGNMENT = 8  # In a message of bytes, each tensor starts at a multiple of the widest dtype.
+
 
 @dataclass
 class Ranks:
@@ -67,6 +69,22 @@ class Ranks:
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
         dist.all_gather(parts, tensor)
         return parts
+
+    def gather_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Gather tensors of any dtypes in one message. Each gains a first axis of ranks. The shapes must agree."""
+        if self.size == 1:
+            return [tensor[None] for tensor in tensors]
+        sizes = [-(-tensor.nbytes // ALIGNMENT) * ALIGNMENT for tensor in tensors]
+        message = tensors[0].new_zeros(max(ALIGNMENT, sum(sizes)), dtype=torch.uint8)
+        messages = message.new_empty(self.size, len(message))
+        places = [slice(sum(sizes[:at]), sum(sizes[:at]) + tensor.nbytes) for at, tensor in enumerate(tensors)]
+        for tensor, place in zip(tensors, places, strict=True):
+            message[place].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        dist.all_gather(list(messages), self._outgoing(message))
+        return [
+            messages[:, place].view(tensor.dtype).reshape(self.size, *tensor.shape)
+            for tensor, place in zip(tensors, places, strict=True)
+        ]
 
     def gather_uneven(self, tensor: Tensor, lengths: Sequence[int] | None = None) -> list[Tensor]:
         """Gather tensors whose first axes differ in length. Passing the ranks' `lengths` saves a round trip."""

@@ -8,10 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from topk_train.errors import UserError
+from topk_train.kernels.precision import compute_dtype
 from topk_train.kernels.rows import RowGradient
 from topk_train.models.table import Table
-from topk_train.parallel.exchange import sum_gradients, sum_row_gradients
+from topk_train.parallel.exchange import (
+    TableGradient,
+    gradient_sizes,
+    sum_gradients,
+    sum_table_gradients,
+    without_padding,
+)
 from topk_train.parallel.ranks import Ranks
+from topk_train.parallel.tally import Reading, Tally
 from topk_train.training.muon import Muon
 from topk_train.training.table_optimizer import TableRule
 
@@ -44,7 +52,9 @@ class DenseRule:
 
 
 class CompositeOptimizer(torch.optim.Optimizer):
-    """Updates dense parameters and tables together. A step is `exchange`, any unscaling by a GradScaler, then `step`.
+    """Updates dense parameters and tables together.
+
+    A step is `announce`, `exchange_tables`, any unscaling by a GradScaler, and then `step`.
 
     Args:
         model: Its parameters and `Table`s are trained. It must be on its device already.
@@ -72,27 +82,51 @@ class CompositeOptimizer(torch.optim.Optimizer):
         self.dense = dense.build(list(self.named.values())) if self.named else None
         self.dense_lr = dense.lr
         self.row_gradients: dict[Table, RowGradient] = {}
+        self._announced: dict[Table, tuple[RowGradient, Reading]] = {}
         self.rate_factor, self.steps_done = 1.0, 0
         # A GradScaler only inspects parameters, so this one's gradient tells it of an overflow in any table.
-        self.overflow = nn.Parameter(next(iter(self.tables.values())).weight.new_zeros(1))
+        weight = next(iter(self.tables.values())).weight
+        self.overflow = nn.Parameter(weight.new_zeros(1, dtype=compute_dtype(weight)))
         super().__init__([self.overflow, *self.named.values()], {})
 
-    def exchange(self, loss_scale: float | None = None) -> None:
-        """Sum the gradients over the ranks, and take the `loss_scale` out of the tables' gradients."""
-        sum_gradients(list(self.named.values()), self.ranks)
+    def announce(self, tally: Tally) -> None:
+        """Take the tables' gradients, and leave their sizes with `tally`. `exchange_tables` needs it settled."""
+        self._announced = {}
         for table in self.tables.values():
             if table.pending:
                 gradient, table.pending = RowGradient.join(table.pending), []
-                if table is not self.sharded:
-                    gradient = sum_row_gradients(gradient, table.weight, self.ranks)
-                self.row_gradients[table] = gradient if loss_scale is None else gradient.scaled(1 / loss_scale)
+                sizes = (tally.read if table is self.sharded else tally.share)(gradient_sizes(gradient))
+                self._announced[table] = gradient, sizes
+
+    def exchange_tables(self, loss_scale: float | None = None) -> None:
+        """Sum the announced gradients over the ranks, and take the `loss_scale` out of them."""
+        replicas = {}
+        for table, (gradient, sizes) in self._announced.items():
+            if len(sizes.values) > 1:
+                replicas[table] = TableGradient(gradient, len(table.weight), sizes.values.astype(int))
+            else:
+                self.row_gradients[table] = without_padding(gradient, int(sizes.values[0, 0]))
+        self._announced = {}
+        self.row_gradients |= zip(replicas, sum_table_gradients(list(replicas.values()), self.ranks), strict=True)
         if loss_scale is not None:
+            self._scale_tables(1 / loss_scale)
             self.overflow.grad = 0 * self._squared_table_norm().to(self.overflow).reshape(1)
+
+    def exchange(self, loss_scale: float | None = None) -> None:
+        """Sum all gradients over the ranks at once, for a loop whose encoder is not wrapped in `summing_ddp`."""
+        sum_gradients(list(self.named.values()), self.ranks)
+        tally = Tally(self.ranks, self.overflow.device)
+        self.announce(tally)
+        tally.settle()
+        self.exchange_tables(loss_scale)
+
+    def _scale_tables(self, factor: float | Tensor) -> None:
+        self.row_gradients = {table: gradient.scale_(factor) for table, gradient in self.row_gradients.items()}
 
     def _squared_table_norm(self) -> Tensor:
         total = self.overflow.new_zeros((), dtype=torch.float64)
         for table, gradient in self.row_gradients.items():
-            square = torch.linalg.vector_norm(gradient.rows()[1]).double().square()
+            square = gradient.squared_norm(len(table.weight))
             total += self.ranks.sum(square) if table is self.sharded else square
         return total
 
@@ -102,7 +136,7 @@ class CompositeOptimizer(torch.optim.Optimizer):
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)
         for gradient in gradients:
             gradient.mul_(factor)
-        self.row_gradients = {table: gradient.scaled(factor) for table, gradient in self.row_gradients.items()}
+        self._scale_tables(factor)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
         """Clip the exchanged gradients, and apply them at `rate_factor` times each rate."""
@@ -120,7 +154,7 @@ class CompositeOptimizer(torch.optim.Optimizer):
                 rule.apply(table.weight.detach(), self.table_state[table], gradient, self.rate_factor, self.steps_done)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.row_gradients = {}
+        self.row_gradients, self._announced = {}, {}
         for item in self.param_groups[0]["params"]:
             item.grad = None
 

@@ -30,10 +30,10 @@ class _JoinedJob(LightningEnvironment):
 
 
 class SummingStrategy(DDPStrategy):
-    """Runs in a process group that exists already, and does not wrap the module in DistributedDataParallel.
+    """Runs in a process group that exists already. The module wraps its encoder in DistributedDataParallel itself.
 
-    That wrapper would overwrite each rank's shard with rank 0's, refuses a model made of tables alone, and reorders
-    its sums after the first step, so that a resumed run would differ from an unbroken one.
+    Around the whole module, that wrapper would overwrite each rank's shard with rank 0's, and it refuses a model made
+    of tables alone.
     """
 
     def __init__(self, ranks: Ranks, device: torch.device, nodes: int) -> None:
@@ -53,6 +53,9 @@ class SummingStrategy(DDPStrategy):
 
     def setup(self, trainer: Any) -> None:
         trainer.accelerator.setup(trainer)
+        # Lightning would ask rank 0 about SIGTERM before each step, at the cost of a collective and a wait for the
+        # device. It has no switch for that, and our checkpoints handle the signal.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()

@@ -9,12 +9,17 @@ from torch.autograd.function import once_differentiable
 
 from topk_train.kernels.candidates import CandidateRule
 from topk_train.losses.backward import linear_gradients
-from topk_train.losses.engine import CAPACITY, Outcome, evaluate
+from topk_train.losses.engine import CAPACITY, evaluate
+from topk_train.losses.outcome import Outcome
 from topk_train.losses.sources import LinearSource
 from topk_train.losses.surrogate import Surrogate, Targets
 from topk_train.losses.view import ScoreView
 from topk_train.models.table import Table
 from topk_train.parallel.ranks import ALONE, Ranks
+from topk_train.parallel.tally import Tally
+
+# Shards send each other their candidates, so they split the room for them. Each keeps at least this many.
+LEAST_SHARD_CAPACITY = 64
 
 
 class _TableLoss(torch.autograd.Function):
@@ -28,8 +33,9 @@ class _TableLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        earlier = next((gradient.dense for gradient in ctx.table.pending if gradient.dense is not None), None)
         with torch.autocast(upstream.device.type, enabled=False):
-            to_hidden, to_table, _ = linear_gradients(ctx.source, ctx.outcome, upstream)
+            to_hidden, to_table, _ = linear_gradients(ctx.source, ctx.outcome, upstream, add_to=earlier)
         ctx.table.pending.append(to_table)
         ctx.source = ctx.outcome = None
         return to_hidden, None, None, None
@@ -46,13 +52,12 @@ class Head(nn.Module):
         shards: The ranks that split the labels.
     """
 
-    capacity = CAPACITY
-
     def __init__(self, weight: Tensor, num_labels: int, shards: Ranks = ALONE) -> None:
         super().__init__()
         self.table = Table(weight)
         self.num_labels, self.shards = num_labels, shards
         self.labels = shards.share(num_labels)
+        self.capacity = max(CAPACITY // shards.size, LEAST_SHARD_CAPACITY)
 
     def exact_source(self, hidden: Tensor) -> LinearSource:
         """The scores of (rows, dim) `hidden` against all of this rank's labels, computed on demand."""
@@ -64,6 +69,12 @@ class Head(nn.Module):
 
     def prepare(self, step: int) -> None:
         """Do any upkeep that is due before the training step `step`."""
+
+    def audit(self, surrogate: Surrogate, source: LinearSource, truth: Targets, tally: Tally | None) -> None:
+        """Compare `source` with the exact scores, if the head is approximate and that is due."""
+
+    def conclude(self) -> None:
+        """Act on what the step's tally has read for this head."""
 
     def statistics(self) -> dict[str, float]:
         """Figures on the head itself, for the log."""
@@ -77,20 +88,24 @@ class Head(nn.Module):
         """Take over what `routing_state` returned."""
         pass
 
-    def forward(self, surrogate: Surrogate, hidden: Tensor, truth: Targets) -> tuple[Tensor, Outcome]:
+    def forward(
+        self, surrogate: Surrogate, hidden: Tensor, truth: Targets, *, tally: Tally | None = None
+    ) -> tuple[Tensor, Outcome]:
         """Compute the loss of each row. Its backward pass leaves the labels' gradient in `table.pending`.
 
         Args:
             surrogate: The loss.
             hidden: The encoder's output, (rows, dim). On a shard, its gradient covers that shard's labels alone.
             truth: Each row's true labels.
+            tally: With one, nothing waits for the device; see `evaluate`. Call `conclude` once it is settled.
 
         Returns:
             The (rows,) losses, and the `Outcome` that also holds their gradient.
         """
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             source = self.training_source(surrogate, hidden, truth)
-            outcome = evaluate(surrogate, source, truth, self.shards, self.capacity)
+            self.audit(surrogate, source, truth, tally)
+            outcome = evaluate(surrogate, source, truth, self.shards, self.capacity, tally=tally)
         # An encoder without parameters gives autograd no reason to call the backward pass.
         hidden = hidden.to(source.dtype) if hidden.requires_grad else source.hidden.detach().requires_grad_()
         return _TableLoss.apply(hidden, self.table, source, outcome), outcome

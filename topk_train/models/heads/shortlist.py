@@ -8,84 +8,21 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
 from topk_train.errors import UserError
-from topk_train.kernels.candidates import CandidateRule, Candidates, find_candidates
-from topk_train.kernels.clusters import score_clusters
-from topk_train.losses.engine import evaluate
+from topk_train.kernels.precision import compute_dtype
+from topk_train.losses.engine import CAPACITY, evaluate
 from topk_train.losses.sources import LinearSource
 from topk_train.losses.surrogate import Surrogate, Targets
 from topk_train.models.heads.clustering import cluster_labels, routing_centroids
 from topk_train.models.heads.exact import Head
+from topk_train.models.heads.shortlist_source import ShortlistSource
 from topk_train.parallel.ranks import ALONE, Ranks
+from topk_train.parallel.tally import Reading, Tally
 
 AUDIT_ROWS = 32  # An audit scores this many rows against all labels.
-MAX_SHARED_LABELS = 2048  # With this limit, the cost of a step stays linear in its rows.
 PROBE_GROWTH = 1.25  # An audit that finds too little multiplies the probes by this.
 MAX_CLUSTER_SHRINKAGE = 4  # Sharding divides the cluster size by the number of shards, but by no more than this.
-
-
-class ShortlistSource(LinearSource):
-    """Scores each row against three sets of labels, with the current weights.
-
-    - Routed: the members of the clusters whose centroids score highest for the row.
-    - Shared: the true labels of the whole batch, or an evenly spaced sample of MAX_SHARED_LABELS of them.
-    - Own: the row's own true labels.
-    """
-
-    is_exact = False
-
-    def __init__(self, head: "ShortlistHead", hidden: Tensor, truth: Targets) -> None:
-        super().__init__(hidden, head.table.weight, first=head.labels.start)
-        self.members, self.cluster_of = head.members, head.cluster_of
-        probes = min(head.probes, len(head.members))
-        self.routes = find_candidates([(0, self.hidden @ head.centroids.T)], CandidateRule(probes)).ids.clamp(min=0)
-        self.is_routed = torch.zeros(len(hidden), len(head.members), dtype=torch.bool, device=hidden.device)
-        self.is_routed.scatter_(1, self.routes, True)
-        self.true_rows, self.true_positions = self.holds(truth.ids).nonzero(as_tuple=True)
-        self.true_columns = truth.ids[self.true_rows, self.true_positions] - self.first
-        self.true_scores = self._scores_at(self.true_rows, self.true_columns)
-        self.truth = truth
-        keep_every = math.ceil(len(self.true_columns) * head.shards.size / MAX_SHARED_LABELS)
-        self.shared = self.true_columns[:: max(1, keep_every)].unique()
-
-    def _in_target_shape(self, values: Tensor, elsewhere: float) -> Tensor:
-        """Place one value for each of this shard's true labels in a tensor shaped like `truth.ids`."""
-        return values.new_full(self.truth.ids.shape, elsewhere).index_put_(
-            (self.true_rows, self.true_positions), values
-        )
-
-    def scores_of(self, ids: Tensor) -> Tensor:
-        return self._in_target_shape(self.true_scores, 0) if ids is self.truth.ids else super().scores_of(ids)
-
-    def covers(self, rows: Tensor, columns: Tensor) -> Tensor:
-        """Return, for each (rows[i], columns[i]) pair, whether that label is a routed or shared label of that row."""
-        return self.is_routed[rows, self.cluster_of[columns]] | torch.isin(columns, self.shared)
-
-    def shared_is_routed(self) -> Tensor:
-        """Return whether each shared label is also in a row's routed clusters. Shape (rows, shared labels)."""
-        return self.is_routed.gather(1, self.cluster_of[self.shared].expand(len(self.hidden), -1))
-
-    def candidates(self, keep: CandidateRule) -> Candidates:
-        """Find each row's best scores among its routed, shared and own labels."""
-        routed = score_clusters(self.hidden, self.weight, self.members, self.routes)
-        # A label must not be a candidate twice, so each set masks the labels that an earlier set has scored.
-        shared = (self.hidden @ embedding(self.shared, self.weight).T).masked_fill_(self.shared_is_routed(), -torch.inf)
-        is_scored = self.covers(self.true_rows, self.true_columns)
-        own = self._in_target_shape(self.true_scores.masked_fill(is_scored, -torch.inf), -torch.inf)
-        shared_start, own_start = routed.shape[1], routed.shape[1] + shared.shape[1]
-        scores, positions, cut = find_candidates([(0, routed), (shared_start, shared), (own_start, own)], keep)
-
-        # Translate positions in the three sets, laid end to end, back into label ids.
-        size, in_routed = self.members.shape[1], positions.clamp(0, shared_start - 1)
-        probes = in_routed // size
-        ids = self.members.take((self.routes.gather(1, probes) - probes) * size + in_routed) + self.first
-        if len(self.shared):
-            in_shared = (positions - shared_start).clamp(0, len(self.shared) - 1)
-            ids = ids.where(positions < shared_start, self.shared.take(in_shared) + self.first)
-        ids = ids.where(positions < own_start, self.truth.ids.gather(1, (positions - own_start).clamp(min=0)))
-        return Candidates(scores, ids.masked_fill_(positions < 0, -1), cut)
 
 
 class ShortlistHead(Head):
@@ -139,6 +76,7 @@ class ShortlistHead(Head):
         for name in ("members", "cluster_of", "centroids"):
             self.register_buffer(name, None, persistent=False)
         self._audit_is_due = False
+        self._audit_sums: Reading | None = None
         self._statistics: dict[str, float] = {}
 
     @torch.no_grad()
@@ -163,29 +101,40 @@ class ShortlistHead(Head):
         self.cluster_of = members.new_empty(len(self.labels)).index_put_((members[clusters, positions],), clusters)
 
     def training_source(self, surrogate: Surrogate, hidden: Tensor, truth: Targets) -> LinearSource:
-        """Return the batch's shortlisted scores, and audit them if that is due."""
+        """Return the batch's shortlisted scores."""
         if not surrogate.is_sparse:
             raise UserError(f"head=shortlist needs a sparse loss, and every score counts in {surrogate.name}")
         source = ShortlistSource(self, hidden, truth) if self.labels else self.exact_source(hidden)
         source.is_exact = False  # A shard without labels needs this too, to make the same collective calls.
-        if self._audit_is_due:
-            self._audit_is_due = False
-            self._audit(surrogate, source, truth)
         return source
 
-    def _audit(self, surrogate: Surrogate, source: LinearSource, truth: Targets) -> None:
-        """Measure the share of the exact gradient that falls on shortlisted labels, and add probes if it is low."""
+    def audit(self, surrogate: Surrogate, source: LinearSource, truth: Targets, tally: Tally | None) -> None:
+        """If it is due, measure the share of the exact gradient that falls on shortlisted labels."""
+        if not self._audit_is_due:
+            return
+        self._audit_is_due = False
         exact = self.exact_source(source.hidden[:AUDIT_ROWS])
         exact.is_exact = False  # The best candidates stand in for a wider support, which saves further passes.
-        outcome = evaluate(surrogate, exact, Targets(truth.ids[:AUDIT_ROWS], truth.weights[:AUDIT_ROWS]), self.shards)
-        rows, columns, coefs = outcome.pairs(exact, torch.ones_like(outcome.loss))
-        sums = torch.zeros(4, dtype=torch.float64, device=coefs.device)
+        some_truth = Targets(truth.ids[:AUDIT_ROWS], truth.weights[:AUDIT_ROWS])
+        outcome = evaluate(surrogate, exact, some_truth, self.shards, CAPACITY, tally=tally)
+        sums: list[Tensor | float] = [0, 0, 0, 0]
         if isinstance(source, ShortlistSource):
-            pushes = coefs.clamp(min=0)
-            sums[0], sums[1] = pushes[source.covers(rows, columns)].sum(), pushes.sum()
-            sums[2] = (self.members >= 0).sum(dim=1)[source.routes].sum() + (~source.shared_is_routed()).sum()
-            sums[3] = len(source.hidden) * len(self.labels)
-        found, support, scored, labels = self.job.sum(sums).tolist()
+            pushes = outcome.coefs.clamp(min=0)
+            num_scored = (self.members >= 0).sum(dim=1)[source.routes].sum() + (~source.shared_is_routed()).sum()
+            found = pushes.where(source.covers_ids(outcome.ids), 0)
+            sums = [found.sum(), pushes.sum(), num_scored, len(source.hidden) * len(self.labels)]
+        own_tally = tally or Tally(self.job, source.hidden.device)
+        self._audit_sums = own_tally.share(sums)
+        if tally is None:
+            own_tally.settle()
+            self.conclude()
+
+    def conclude(self) -> None:
+        """Note the result of this step's audit, if it had one, and add probes if too little was found."""
+        if self._audit_sums is None:
+            return
+        found, support, scored, labels = self._audit_sums.values.sum(axis=0).tolist()
+        self._audit_sums = None
         share_found = found / support if support > 0 else 1.0
         self._statistics = {
             "labels_scored": scored / max(1, labels),
@@ -209,4 +158,4 @@ class ShortlistHead(Head):
         self.probes = int(state.get("probes", self.probes))
         if "members" in state:
             self._set_members(state["members"].to(self.table.weight.device))
-            self.centroids = state["centroids"].to(self.table.weight)
+            self.centroids = state["centroids"].to(self.members.device, compute_dtype(self.table.weight))

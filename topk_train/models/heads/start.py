@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 
 from topk_train.data.dataset import Dataset
 from topk_train.data.features import Features
+from topk_train.kernels.precision import compute_dtype, float_blocks
 from topk_train.kernels.rows import RowGradient, descend
 from topk_train.models.encoder import Encoder
 from topk_train.models.inputs import to_inputs
@@ -21,12 +22,12 @@ UNSEEN_NORM = 0.1
 
 
 def _encode(encoder: Encoder, features: Features, rows: range, like: Tensor) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """Yield batches of row indices with their embeddings, on the device and in the dtype of `like`."""
+    """Yield batches of row indices with their embeddings, on the device and in the compute dtype of `like`."""
     # Encoders with parameters of their own may be deep, so they get small batches.
     batch_size = 256 if sum(item.numel() for item in encoder.parameters() if item.requires_grad) > 2**21 else 4096
     for start in range(rows.start, rows.stop, batch_size):
         batch = np.arange(start, min(start + batch_size, rows.stop))
-        hidden = encoder(to_inputs(features.take(batch), like.device)).to(like.dtype)
+        hidden = encoder(to_inputs(features.take(batch), like.device)).to(compute_dtype(like))
         if encoder.marks_blind_rows:
             hidden[:, -1] = 0  # A blind row or text says nothing about a label's direction.
         yield batch, hidden
@@ -41,7 +42,8 @@ def _add_rows(weight: Tensor, labels: range, encoder: Encoder, dataset: Dataset)
         sources = np.repeat(np.arange(len(rows)), truth.lengths)[is_in_shard]
         pairs = ((truth.ids[is_in_shard] - labels.start).astype(np.int64), sources, 1 / truth.lengths[sources])
         ids, example_rows, shares = (torch.from_numpy(part).to(weight.device) for part in pairs)
-        descend(weight, None, RowGradient(ids, example_rows, shares.to(weight.dtype), hidden), rate=-1.0, decay=0.0)
+        sums = RowGradient(ids, example_rows, shares.to(hidden.dtype), hidden)
+        descend(weight, None, sums, rate=-1.0, decay=0.0, seed=int(rows[0]) % 2**31)
         total_length += float(hidden.norm(dim=1).sum())
     return total_length / len(dataset.train)
 
@@ -73,16 +75,17 @@ def start_from_data(
     was_training = encoder.training
     encoder.eval()
     has_rows = torch.from_numpy(dataset.label_counts[labels.start : labels.stop] > 0).to(weight.device) & use_rows
-    weight.mul_(torch.where(has_rows, 0.0, UNSEEN_NORM)[:, None])
+    for part, block in float_blocks(weight):
+        weight[part] = block.mul_(torch.where(has_rows[part], 0.0, UNSEEN_NORM)[:, None])
     if use_rows:
         mean_length = _add_rows(weight, labels, encoder, dataset)
-        scales = norm / (weight.norm(dim=1) + PRIOR_ROWS * mean_length + 1e-12)
-        weight.mul_(torch.where(has_rows, scales, 1.0)[:, None])
+        for part, block in float_blocks(weight):
+            scales = norm / (block.norm(dim=1) + PRIOR_ROWS * mean_length + 1e-12)
+            weight[part] = block.mul_(torch.where(has_rows[part], scales, 1.0)[:, None])
     if dataset.label_features is not None and text_weight > 0:
         for rows, hidden in _encode(encoder, dataset.label_features, labels, weight):
-            shard_rows = slice(int(rows[0]) - labels.start, int(rows[-1]) + 1 - labels.start)
-            mixed = weight[shard_rows] * has_rows[shard_rows, None] + text_weight * norm * normalize(hidden)
-            weight[shard_rows] = torch.where(
-                mixed.any(dim=1, keepdim=True), norm * normalize(mixed), weight[shard_rows]
-            )
+            part = slice(int(rows[0]) - labels.start, int(rows[-1]) + 1 - labels.start)
+            mixed = normalize(hidden).mul_(text_weight * norm).addcmul_(weight[part], has_rows[part, None])
+            lengths = mixed.norm(dim=1, keepdim=True)
+            weight[part] = mixed.mul_(norm / lengths.clamp(min=1e-12)).addcmul_(weight[part], lengths == 0)
     encoder.train(was_training)

@@ -27,7 +27,7 @@ def renew_unseen_labels(weight: Tensor, labels: range, *, encoder: BagEncoder, l
     """
     was_training = encoder.training
     encoder.eval()
-    unseen = np.flatnonzero(weight[:, -1].cpu().numpy() == 0)
+    unseen = np.flatnonzero((weight[:, -1] == 0).cpu().numpy())
     for start in range(0, len(unseen), LABELS_PER_PASS):
         places = unseen[start : start + LABELS_PER_PASS]
         texts = to_inputs(label_features.take(labels.start + places), encoder.features.weight.device)
