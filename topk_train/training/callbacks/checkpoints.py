@@ -93,34 +93,41 @@ class CheckpointCallback(BestWeightsCallback):
         self._saved_at = time.monotonic()
         self._release_signals = catch_stop_signals(note)
 
+    def _wishes(self) -> list[int]:
+        """The signal that this rank has received, or 0, and whether its clock says that a checkpoint is due."""
+        is_late = self.every_minutes is not None and time.monotonic() - self._saved_at > 60 * self.every_minutes
+        return [self.signal_number, is_late]
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if pl_module.ranks.size > 1:  # The ranks agree within the step's own messages, so a signal may wait one step.
+            self._shared_wishes = pl_module.tally.share(self._wishes())
+
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if pl_module.schedule.validates_after(pl_module.step):
             return  # A checkpoint from before this step's validation would resume without it.
-        is_late = self.every_minutes is not None and time.monotonic() - self._saved_at > 60 * self.every_minutes
+        is_alone = pl_module.ranks.size == 1
+        signal_number, is_late = self._wishes() if is_alone else map(int, self._shared_wishes.values.max(axis=0))
         is_round = self.every_n_steps is not None and pl_module.step % self.every_n_steps == 0
-        signal_number, is_due = self._agree(pl_module, is_late or is_round)
-        if signal_number or is_due:
+        if signal_number or is_late or is_round:
             self.save(pl_module)
         self._stop_on(signal_number, pl_module)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_validation_end(trainer, pl_module)
         if trainer.state.fn == "fit":
-            self._stop_on(self._agree(pl_module)[0], pl_module)
+            self._stop_on(self._signal_of_any_rank(pl_module), pl_module)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._release_signals()
-        self._stop_on(self._agree(pl_module)[0], pl_module)  # A signal may have come after the last checkpoint.
+        self._stop_on(
+            self._signal_of_any_rank(pl_module), pl_module
+        )  # A signal may have come after the last checkpoint.
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._release_signals()
 
-    def _agree(self, module: TopKModule, is_due: bool = False) -> tuple[int, bool]:
-        """The signal that any rank has received, or 0, and whether any rank wants to save."""
-        if module.ranks.size == 1:
-            return self.signal_number, is_due
-        number, due = module.ranks.max(torch.tensor([self.signal_number, is_due], device=module.device)).tolist()
-        return number, bool(due)
+    def _signal_of_any_rank(self, module: TopKModule) -> int:
+        return int(module.ranks.max(torch.tensor(self.signal_number, device=module.device)))
 
     def _stop_on(self, signal_number: int, module: TopKModule) -> None:
         if signal_number:
