@@ -146,7 +146,8 @@ class MlpArrays(ArrayEncoder):
         with np.errstate(over="ignore", invalid="ignore"):  # The caller names a row whose vector is not finite.
             hidden = (np.asarray(features.dense, np.float32) - self._mean) / self._spread
             for weight, bias in self._layers:
-                hidden = np.maximum(hidden @ weight.T + bias, 0)
+                # In float32, BLAS rounds a row differently by its place in the batch.
+                hidden = np.maximum(hidden.astype(np.float64) @ weight.T + bias, 0).astype(np.float32)
         return np.hstack([hidden, np.full((len(hidden), int(self._has_bias)), MLP_BIAS_ENTRY, np.float32)])
 
 
