@@ -12,7 +12,7 @@ from topk_train.cli.compare import compare
 from topk_train.cli.compare_plan import make_plan
 from topk_train.cli.main import CONF, main
 from topk_train.errors import UserError
-from topk_train.training import fit as fitting
+from topk_train.training import first_stage
 from topk_train.training.callbacks.cpu_time import CpuTimeCallback
 
 SMALL = ["experiment=lk_dirichlet", "data.outside=[]", "data.train_rows=2000", "data.val_rows=200"]
@@ -32,13 +32,13 @@ def read(path):
 @pytest.fixture
 def trained(monkeypatch):
     """For each run: whether it was given test rows, and whether it began from a checkpoint."""
-    calls, train_and_test = [], fitting.train_and_test
+    calls, train_and_test = [], first_stage.train_and_test
 
     def spy(module, dataset, *arguments, **options):
         calls.append((dataset.test is not None, options["resume_from"] is not None))
         return train_and_test(module, dataset, *arguments, **options)
 
-    monkeypatch.setattr(fitting, "train_and_test", spy)
+    monkeypatch.setattr(first_stage, "train_and_test", spy)
     return calls
 
 
