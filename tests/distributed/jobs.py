@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 
 from tests import runs
 from tests.runs import configure
-from topk_train.training import fit as fitting
+from topk_train.training import first_stage
 from topk_train.training.checkpoint import VECTORS
 
 # 50 labels are uneven on 3 ranks. The last batch has one row, so that the other ranks idle.
@@ -83,7 +83,7 @@ def _arrays(module):
 
 
 def train(config, save_model=False):
-    train_and_test, seen = fitting.train_and_test, {}
+    train_and_test, seen = first_stage.train_and_test, {}
 
     def watched(module, *arguments, **options):
         seen.update(module=module, start=_arrays(module))
@@ -91,7 +91,7 @@ def train(config, save_model=False):
         seen.update(tensors=_arrays(module))
         return result
 
-    with patch.object(fitting, "train_and_test", watched):
+    with patch.object(first_stage, "train_and_test", watched):
         result = runs.train(config, save_model=save_model)
     module = seen["module"]
     has_spilled = module.outcome is not None and module.outcome.spill is not None
