@@ -76,6 +76,8 @@ def _run(arguments: list[str]) -> None:
             failures.append(error)  # Hydra would first print the overrides, which only helps to tell trials apart.
 
     sys.argv[1:] = [*line.flags, *prepare_local_trials(line.overrides)]
+    # Arrow's allocator would reserve 1 GiB at once, all of which counts towards a `ulimit`. The unit is KiB.
+    os.environ.setdefault("MIMALLOC_ARENA_RESERVE", "65536")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a traceback.
     OmegaConf.register_new_resolver("sweep_folder", sweep_folder, replace=True)
     root = "config" if line.command == "train" else line.command
