@@ -36,7 +36,7 @@ MOVED_MODULES = {
 }
 # The old path of a function or a class, and the new one. Its old module may be gone, or may still have other uses.
 MOVED_NAMES = {
-    **_moved("data.reading", "data.reading.streams", "Chunk Numbering ReadOptions READERS numbered_names"),
+    **_moved("data.reading", "data.reading.streams", "Chunk Numbering ReadOptions numbered_names"),
     **_moved("data.reading", "data.reading.streams", "read_chunks read_files read_filter_pairs"),
     **_moved("cli.builders", "cli.released", "build_encoder build_head build_schedule build_surrogate choose_loss"),
     **_moved("cli.builders", "cli.released", "identity instantiate load_dataset resolve start_labels"),
@@ -49,6 +49,13 @@ MOVED_NAMES = {
     "cli.rank.train_rank": "cli.released.train_rank",
     "training.run.replay_history": "training.loggers.replay_history",
     "training.run.write_metrics": "training.run_files.write_metrics",
+    "data.reading.READERS": "data.released_readers.READERS",
+    "data.reading.formats.json_records.read": "data.released_readers.read_json",
+    "data.reading.formats.json_records.read_document": "data.released_readers.read_json_document",
+    "data.reading.formats.parquet.batches": "data.released_readers.parquet_batches",
+    "data.reading.formats.parquet.read": "data.released_readers.read_parquet",
+    "data.reading.formats.table.read": "data.released_readers.read_csv",
+    "data.reading.formats.table.records": "data.released_readers.csv_records",
     "data.chunk.Request": "data.reading.options.Request",
     "kernels.candidates.Keep": "kernels.candidates.CandidateRule",
     "losses.engine.Spill": "losses.engine.WideRows",
