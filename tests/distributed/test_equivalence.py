@@ -107,9 +107,12 @@ def test_bags_with_several_labels_or_none(compare, sparse_rows, loss):
 
 
 def test_feature_tables_exchange_only_touched_rows(workers, sparse_rows, tmp_path):
-    config, path, sent = config_for("data=files model=bag head=fused", sparse_rows, SHORT), tmp_path / "rows.txt", []
-    for width in (30, 30_000):
-        path.write_text(f"61 {width} 20\n" + path.read_text().partition("\n")[2])
+    path, sent = tmp_path / "wide.txt", []
+    two_steps = {"data.train": str(path), "trainer.max_steps": 2}
+    config = config_for("data=files model=bag head=fused", sparse_rows, SHORT, two_steps)
+    for width in (30, 3000):  # Only features that some row has get a vector.
+        lines = [f"{row % 20} {row % width}:1 {(row + 1) % width}:1\n" for row in range(3000)]
+        path.write_text(f"3000 {width} 20\n" + "".join(lines))
         first = workers.run(2, train, placed(config, tmp_path / str(width), 2, "ddp"))[0]
         assert len(first.tensors["encoder.features.weight"]) == width
         sent.append(first.bytes_sent)
