@@ -71,7 +71,7 @@ def test_the_sbatch_script_requeues_after_a_warning_and_after_a_preemption(slurm
     state, output = slurm.wait_until_done(job.number), job.output()
     assert (state["JobState"], state["Restarts"]) == ("COMPLETED", "2"), output
     assert "SIGUSR1: saved step" in output and "SIGTERM: saved step" in output and "Traceback" not in output
-    assert output.startswith("Device: cpu, for the first of 2 ranks.") and label_vectors(job.run) == unbroken
+    assert output.count("Device: cpu, for the first of 2 ranks.") == 3 and label_vectors(job.run) == unbroken
 
 
 @pytest.mark.parametrize("node, silently", [("node2", False), ("node2", True), ("node1", False)])
