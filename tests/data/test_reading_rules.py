@@ -232,7 +232,7 @@ def test_each_query_gets_one_row_or_a_message(tmp_path):
         ("q1\tgreen tea\nq2\tpen\n", "column_names=id,text"),
         ("1\tgreen tea\n2\tpen\n", "column_names=id,text"),
         ('{"inputs": ["a", "b"]}', "one object, whose 'inputs' seems to hold the rows"),
-        ('{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
+        ('{"0": "a", "1": "b"}', 'orient="records"'),
     ]:
         with pytest.raises(UserError, match=message):
             queries(dataset, write(tmp_path, content))

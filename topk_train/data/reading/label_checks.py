@@ -1,7 +1,8 @@
 """One check on the labels that were read, whatever the format: can they be what the user meant?"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +10,18 @@ import numpy as np
 from topk_train.data.dataset import Dataset
 from topk_train.data.reading.formats.label_cells import SEPARATORS, option_for
 
-_WITHIN_NAMES = " /+"  # These are suspected only where no row has several labels.
+_BETWEEN_LABELS = (
+    SEPARATORS + "\t、，；،"
+)  # Other marks are usual within names, and suspected only with one label a row.
+_BETWEEN_TAGS = " /+"
 _CHECKED_NAMES = 200_000
 _ENOUGH_ROWS = 50  # In fewer rows, labels may well be all different.
 _LISTED = re.compile(r"""\s*[\[({]\s*(['"].*['"]|.*\w\s*,\s*[^\W\d].*)\s*[\])}]|<.+>\s*<.+>""", re.DOTALL)
+# What most labels must not look like, if there are many, and the fix.
+_NO_LABELS = {
+    r"(.+[:=] ?)?-?0\.\d+(e-\d+)?": "hold scores; list only the labels that apply, or mark them with 0 and 1",
+    r"[01]{4,}": "are strings of 0 and 1; if each digit marks a label, put spaces or commas between the digits",
+}
 
 
 @dataclass(frozen=True)
@@ -37,20 +46,36 @@ def _brackets(names: Sequence[str]) -> Iterator[Doubt]:
         yield Doubt(message, 5 * len(odd) > len(names), odd[0])
 
 
+def _likely_separators(names: Sequence[str]) -> list[str]:
+    """The commonest runs of marks within the names."""
+    runs = Counter(run.strip() or " " for run in re.findall(r"(?<=[^\W_])(?:[^\w\0]|_)+(?=[^\W_])", "\0".join(names)))
+    return [run for run, count in runs.most_common(3) if 2 * count > len(names)]
+
+
+def _mix_freely(combinations: Collection[list[str]]) -> bool:
+    """Whether few parts recur in many ways and in any place, as tags do. The steps of a path keep their places."""
+    later = {part for parts in combinations for part in parts[1:]}
+    is_few = 2 * len(later.union(parts[0] for parts in combinations)) < len(combinations)
+    return is_few and 3 * sum(parts[0] in later for parts in combinations) > len(combinations)
+
+
 def _combinations(names: Sequence[str], separator: str, is_one_a_row: bool) -> Iterator[Doubt]:
-    """Labels whose parts are labels too, or whose few parts recur in many ways, as tags do and words do not."""
-    known = set(names)
-    split = {name: {*map(str.strip, name.split(separator))} - {""} for name in names if separator in name}
-    split = {name: parts for name, parts in split.items() if len(parts) > 1}
-    odd = [name for name, parts in split.items() if parts <= known or separator == "|"]
-    if is_one_a_row and 2 * len(set().union(*split.values())) < len(split):
+    """Labels whose parts are labels too, or mix freely."""
+    split = {name: [*filter(None, map(str.strip, name.split(separator)))] for name in names if separator in name}
+    known = {*names, *(parts[0] for parts in split.values() if len(parts) == 1)}
+    split = {name: parts for name, parts in split.items() if len(set(parts)) > 1}
+    odd = [name for name, parts in split.items() if known.issuperset(parts)]
+    may_be_tags = separator in _BETWEEN_LABELS + _BETWEEN_TAGS and _mix_freely(split.values())
+    if is_one_a_row and (may_be_tags or separator == "|"):
         odd = list(split)
-    is_usual_in_names = separator in _WITHIN_NAMES
+    is_usual_in_names = separator not in _BETWEEN_LABELS
     is_grave = len(odd) > max(2, len(names) / (2 if is_usual_in_names else 5))
+    if separator == "|":  # It is seldom part of a name, so it always gets a warning.
+        odd = list(split)
     if is_grave or (odd and not is_usual_in_names):
         yield Doubt(
             f"{len(odd):,} of {len(names):,} labels seem to be combinations of other labels. {odd[0]!r:.80} is\n"
-            f"  {odd[0].split(separator)!r:.100} with label_separator={option_for(separator)}\n"
+            f"  {split[odd[0]]!r:.100} with label_separator={option_for(separator)}\n"
             "  one label with label_separator=none",
             is_grave, odd[0],
         )  # fmt: skip
@@ -70,8 +95,12 @@ def label_doubts(dataset: Dataset, cells_are_whole: bool = False, is_update: boo
     names = [str(all_names[label]) for label in used[:_CHECKED_NAMES].tolist()]
     if dataset.label_names and not cells_are_whole:
         doubts += _brackets(names)
-        for separator in SEPARATORS + "\t" + (_WITHIN_NAMES if total <= rows else ""):
+        unusual = [*_likely_separators(names), *_BETWEEN_TAGS] if total <= rows else []
+        for separator in dict.fromkeys([*_BETWEEN_LABELS, *unusual]):
             doubts += _combinations(names, separator, is_one_a_row=total <= rows)
+        for pattern, cause in _NO_LABELS.items():
+            if 2 * len(odd := list(filter(re.compile(pattern).fullmatch, names))) > max(20, len(names)):
+                doubts.append(Doubt(f"{len(odd):,} labels, such as {odd[0]!r:.80}, {cause}", True, odd[0]))
     if is_update:
         return doubts
     if rows >= _ENOUGH_ROWS and total <= rows < 2 * len(used) and dataset.label_texts is None:

@@ -16,6 +16,7 @@ from topk_train.data.reading.formats import arrays, json_records, sparse_lines, 
 from topk_train.data.reading.formats.columns import TEXT_NAMES
 from topk_train.data.reading.formats.detect import TABLES, binary_format, json_format
 from topk_train.data.reading.formats.label_cells import KEY_NAMES, LabelCells, clean_name, marked_rows
+from topk_train.data.reading.formats.table_cells import split_line
 from topk_train.data.reading.frames import Frame, plain_name
 from topk_train.data.reading.options import ReadOptions, Request
 from topk_train.data.reading.source import Source, expand_paths, open_source
@@ -26,6 +27,7 @@ from topk_train.ragged import Ragged
 logger = logging.getLogger(__name__)
 
 _TITLE = re.compile(r"(pref_?)?(label|name)(_[a-z]{2,3}(_[a-z]+)?)?")  # such as label_en
+_NUMBER_AND_NAME = re.compile(r"\s*(\d{1,18})(?:([,;:=])| ) *([^\d\s].*)", re.ASCII)
 # How PECOS and the Extreme Classification Repository name a file of inputs, and the file of its labels.
 _COMPANIONS = (
     (r"^(.*)_X_Xf\.", r"\1_X_Y."),
@@ -66,15 +68,43 @@ def _records(source: Source) -> list[dict[str, Any]] | None:
     name, options = binary_format(source) or json_format(source), ReadOptions()
     if name in ("json", "jsonl"):
         records = [record for _, record, _ in json_records.records(source, name == "json")]
-        pairs = records[0].get("input", records[0]) if len(records) == 1 else None
+        if len(records) == 1 and isinstance(names := records[0].get("names"), list):  # Hugging Face's ClassLabel
+            return [{"name": name} for name in names]
+        pairs = records[0].get("id2label", records[0].get("input", records[0])) if len(records) == 1 else None
         is_mapping = isinstance(pairs, dict) and pairs.keys().isdisjoint(KEY_NAMES + TEXT_NAMES)
         return _id_and_name([(key, str(value)) for key, value in pairs.items()]) if is_mapping else records  # type: ignore[union-attr]
-    if name in TABLES or source.extension in (".csv", ".tsv"):
-        header = [] if name else table.find_layout(source, Request(options, False)).names
-        if name or not set(map(plain_name, header)).isdisjoint(KEY_NAMES + TEXT_NAMES):
-            request = Request(ReadOptions(text_columns=[*KEY_NAMES, *TEXT_NAMES]), need_labels=True)
-            return list(chain.from_iterable(map(Frame.to_records, TABLES[name or "csv"](source, request).frames())))
+    header = [] if name else table.find_layout(source, Request(options, False)).names
+    is_usual = [plain_name(column) in KEY_NAMES + TEXT_NAMES for column in header]
+    if name in TABLES or (any(is_usual) and source.extension in (".csv", ".tsv")) or sum(is_usual) == len(header) > 1:
+        request = Request(ReadOptions(text_columns=[*KEY_NAMES, *TEXT_NAMES]), need_labels=True)
+        return list(chain.from_iterable(map(Frame.to_records, TABLES[name or "csv"](source, request).frames())))
     return None
+
+
+def _pairs_in_lines(lines: list[str]) -> list[list[str]] | None:
+    """The two parts of each line, if all are id<tab>name, or a number of their own and a name, under any header."""
+    if lines and all("\t" in line for line in lines):
+        pairs = [line.split("\t") for line in lines]
+        has_header = len(pairs) > 2 and [pair[0].isdecimal() for pair in pairs] == [False] + [True] * (len(pairs) - 1)
+        return pairs[has_header:]
+    found = list(map(_NUMBER_AND_NAME.fullmatch, lines))
+    has_header = len(lines) > 2 and not found[0] and bool(found[1] and found[1][2] and found[1][2] in lines[0])
+    pairs = [[one[1], split_line(one[3], "\t")[0]] for one in found[has_header:] if one]
+    if not (1 < len(dict(pairs)) == len({name for _, name in pairs}) == len(lines) - has_header):
+        return None
+    # "1 star" and "2 stars" are names, so after a mere space the numbers must count the lines from 0.
+    is_marked = all(one and one[2] for one in found[has_header:])
+    return pairs if is_marked or [int(number) for number, _ in pairs] == list(range(len(pairs))) else None
+
+
+def _pairs_in_records(records: list[dict[str, Any]]) -> list[list[str]] | None:
+    """The cells of a table of two columns whose first holds ids, although it is not called id or uri."""
+    pairs = [list(map(str, record.values())) for record in records]
+    keys = list(map(plain_name, dict.fromkeys(chain.from_iterable(records))))
+    if len(keys) != 2 or set(map(len, pairs)) != {2} or keys[0] in TEXT_NAMES:
+        return None
+    is_numbered = keys[0] not in ("id", "uid") and all(first.isdecimal() for first, _ in pairs)
+    return pairs if is_numbered or set(keys).isdisjoint(KEY_NAMES) else None
 
 
 def _from_records(records: list[dict[str, Any]], source: Source) -> tuple[LabelList, list[str] | None]:
@@ -129,8 +159,8 @@ def read_vocabulary(path: str | Path, encoding: str | None = None) -> tuple[list
     with open_source(_one_file(path), encoding) as source:
         if (records := _records(source)) is None:
             names, ids = _plain_lines(source), None
-            if names and all("\t" in line for line in names if line.strip()):
-                records = _id_and_name([line.split("\t") for line in names if line.strip()])
+        pairs = _pairs_in_lines([*filter(str.strip, names)]) if records is None else _pairs_in_records(records)
+        records = _id_and_name(pairs) if pairs else records
         if records is not None:
             listed, titles = _from_records(records, source)
             names, ids = (titles, listed.names) if titles else (listed.names or listed.texts, listed.ids)

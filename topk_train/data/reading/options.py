@@ -82,8 +82,8 @@ class ReadOptions:
             raise UserError(f"{twice!r} is named twice in text_columns, category_columns and number_columns; keep one")
         if self.index_base not in (None, 0, 1):
             raise UserError(f"index_base must be 0 or 1; got {self.index_base!r}")
-        if self.delimiter is not None and (len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n\0'):
-            raise UserError(f"delimiter must be one ASCII character, or the word tab; got {self.delimiter!r}")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n\0'):
+            raise UserError(f"delimiter must be one character, or the word tab; got {self.delimiter!r}")
         if self.encoding is not None:
             try:
                 "".encode(codecs.lookup(self.encoding).name)  # Also refuses codecs that are not for text.

@@ -17,7 +17,7 @@ from topk_train.data.column_rows import ColumnRows
 from topk_train.data.featurizers.words import split_words
 from topk_train.data.raw_rows import LARGEST_VALUE
 from topk_train.data.reading.cells import is_missing, to_category, to_number, to_text
-from topk_train.data.reading.formats.columns import FIRST_LABEL_NAMES, ID_NAMES, TEXT_NAMES, ColumnFinder, listed
+from topk_train.data.reading.formats.columns import NO_INPUTS, TEXT_NAMES, ColumnFinder, listed
 from topk_train.data.reading.frames import Frame, plain_name, plain_values
 from topk_train.data.reading.options import ROLE_OPTIONS, ReadOptions
 from topk_train.data.reading.tally import Tally
@@ -26,8 +26,6 @@ from topk_train.data.texts import Texts
 logger = logging.getLogger(__name__)
 
 WORDS_OF_A_TEXT = 4  # Names of categories are shorter, as "Home & Garden" and "New South Wales" are.
-# Such columns hold row numbers, ids or the answers. "Unnamed: 0" is the index of a frame that went through CSV.
-_NO_INPUTS = ("", "unnamed:_0", "_index_level_0_", *ID_NAMES, *FIRST_LABEL_NAMES)
 # Such as 1,5 or $1,200 or 15% or 01/02/2024. These are refused with their line, rather than taken for categories.
 _OTHER_NUMBER_SPELLING = re.compile(r"[-+−(]?[$€£¥]? ?[-−]?\d[\d.,'’\s]*[%$€£¥]?[-)]?|\d\d?[-/]\d\d?[-/]\d{4}.*")
 _CODE = re.compile(r"0\d+")  # A leading zero marks a code, such as a postcode.
@@ -112,7 +110,7 @@ def infer_roles(names: Sequence[str], frames: Iterable[Frame], options: ReadOpti
         candidates = [] if options.text_columns or options.dense_columns else finder.usual(TEXT_NAMES)
         found = {name: "text_columns" for name in candidates if name in others}
     else:
-        candidates = sorted((name for name in others if plain_name(name) not in _NO_INPUTS), key=_usual_texts_first)
+        candidates = sorted((name for name in others if plain_name(name) not in NO_INPUTS), key=_usual_texts_first)
         is_alone = len(candidates) == 1 and not options.input_columns
         profiles = list(map(_Profile, candidates))
         for frame in (frame.with_columns(candidates) for frame in frames):

@@ -14,7 +14,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -50,24 +50,33 @@ def expand_paths(paths: Paths, folders: bool = False) -> list[Path]:
     return found
 
 
-def line_ends(data: bytes) -> np.ndarray:
-    """The place of each \\n. NumPy finds them several times faster than `bytes.count` does."""
-    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+def count_lines(data: bytes) -> int:
+    """NumPy counts them several times faster than `bytes.count` does."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+
+def _tidied(data: bytes) -> bytes:
+    """With \\n for CRLF, and without the byte-order marks that lines start with where files were joined."""
+    if b"\r" in data:
+        data = data.replace(b"\r\r\n", b"\n").replace(b"\r\n", b"\n")
+    if codecs.BOM_UTF8[0] in data:
+        data = data.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+    return data
 
 
 class _Replayed(io.RawIOBase):
-    """A pipe from its start again: what has been read so far comes from `copy`, to which the rest is added."""
+    """A pipe from its start again. What has been read comes from `copy`, which gets the rest too if `keeps`."""
 
-    def __init__(self, copy: IO[bytes], pipe: IO[bytes]) -> None:
-        self._copy, self._pipe = copy, pipe
+    def __init__(self, copy: IO[bytes], pipe: IO[bytes], keeps: bool) -> None:
+        self._copy, self._read_pipe, self._keeps = copy, getattr(pipe, "read1", pipe.read), keeps
         copy.seek(0)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if not (data := self._copy.read(len(buffer))):
-            self._copy.write(data := self._pipe.read(len(buffer)))
+        if not (data := self._copy.read(len(buffer))) and (data := self._read_pipe(len(buffer))) and self._keeps:
+            self._copy.write(data)
         buffer[: len(data)] = data
         return len(data)
 
@@ -79,6 +88,7 @@ class Source:
         self.path, self.encoding, self._pipe, self._decompress = path, encoding, stream, None
         self.files = ExitStack()  # the temporary copies
         self._copy = stream and self.temporary_file()
+        self.is_pipe, self.is_last_pass = stream is not None, False  # The last pass leaves no copy of a pipe.
         self.bytes_read = 0  # by the latest pass over the text
         start = self._read_head()
         self._decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), None)
@@ -105,8 +115,8 @@ class Source:
     @contextmanager
     def _bytes(self) -> Iterator[IO[bytes]]:
         try:
-            is_pipe = self._pipe and self._copy
-            with io.BufferedReader(_Replayed(self._copy, self._pipe)) if is_pipe else self.path.open("rb") as file:  # type: ignore[arg-type]
+            pipe = _Replayed(self._copy, self._pipe, not self.is_last_pass) if self._pipe and self._copy else None
+            with io.BufferedReader(pipe) if pipe else self.path.open("rb") as file:
                 yield self._decompress(file) if self._decompress else file
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             if getattr(error, "strerror", None):
@@ -118,42 +128,51 @@ class Source:
         with self._bytes() as file:
             return any(byte in block for block in iter(lambda: file.read(BLOCK_BYTES), b""))
 
-    def _texts(self, size: int) -> Iterator[str]:
-        """The text in pieces of about `size`, which end where a line does unless it is over the limit."""
+    def _utf8(self, size: int) -> Iterator[bytes]:
+        """The text in pieces of up to about `size`. A pipe gives what has arrived. `decode` checks the UTF-8."""
         marked = json.detect_encoding(self.head)  # The standard library's reader of byte-order marks.
-        if self.encoding and marked != "utf-8" and codecs.lookup(self.encoding).name[:5] != marked[:5]:
+        encoding = codecs.lookup(self.encoding or marked).name
+        if marked != "utf-8" and encoding[:5] != marked[:5]:
             raise self.error(1, f"a byte-order mark says {marked}, but encoding={self.encoding}; leave the option out")
-        # A lone \r ends lines only where most do, so that one inside a text cannot shift the rows.
-        newline = None if self.head.count(b"\r") > 2 * self.head.count(b"\n") else "\n"
-        with self._bytes() as file, io.TextIOWrapper(file, self.encoding or marked, "surrogateescape", newline) as text:
+        with self._bytes() as file:
+            pieces = iter(partial(file.read1 if self.is_pipe and not self._decompress else file.read, size), b"")  # type: ignore[attr-defined]
             try:
-                while piece := text.read(size):
-                    piece += text.readline(MAX_LINE_BYTES + 1)
-                    if "\r" in piece:
-                        piece = piece.replace("\r\r\n", "\n").replace("\r\n", "\n")
-                    # Files that were joined with `cat` keep their marks, and DOS programs end a file with Ctrl-Z.
-                    yield piece.removeprefix("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+                yield from pieces if "utf-8" in encoding else map(str.encode, codecs.iterdecode(pieces, encoding))
             except UnicodeError as error:
-                raise self.error(None, f"the file is not {text.encoding} ({error}); set encoding to its own") from None
+                raise self.error(None, f"the file is not {encoding} ({error}); set encoding to its own") from None
+
+    def _cut(self, size: int) -> Iterator[bytes]:
+        """The text in pieces that end where a line does, or in a line that is over the limit, between characters."""
+        # A lone \r ends lines only where most do, so that one inside a text cannot shift the rows.
+        ending, rest = b"\r" if self.head.count(b"\r") > 2 * self.head.count(b"\n") else b"\n", bytearray()
+        for piece in self._utf8(size):
+            if ending == b"\r":
+                piece = piece.removeprefix(b"\n" * (not rest)).replace(b"\r\n", b"\r").replace(b"\r", b"\n")
+            cut = 0 if len(self.head) < min(size, HEAD_BYTES) else piece.rfind(b"\n") + 1  # A short file stays whole.
+            if not cut and len(rest) > MAX_LINE_BYTES:
+                cut = next((at for at, byte in enumerate(piece) if at and not 0x80 <= byte < 0xC0), 0)
+            if cut:
+                yield _tidied(b"".join([rest, memoryview(piece)[:cut]]))
+                rest.clear()
+            rest += piece[cut:]
+        yield _tidied(bytes(rest)).removesuffix(b"\x1a")  # DOS programs end a file with Ctrl-Z.
 
     @cached_property
     def first_lines(self) -> list[str]:
         """Some lines from the start, for telling the format."""
-        return next(self._texts(HEAD_BYTES), "").removesuffix("\n").split("\n", 200)[:200]
+        start = b""
+        for piece in self._cut(HEAD_BYTES):
+            if len(start := start + piece) > HEAD_BYTES // 8:
+                break
+        return start.decode(errors="replace").removesuffix("\n").split("\n", 200)[:200]
 
     def pieces(self) -> Iterator[tuple[int, bytes]]:
         """As `blocks`, but a line may be of any length, and go on in the next piece."""
         line, self.bytes_read = 1, 0
-        for text in filter(None, self._texts(BLOCK_BYTES)):
-            try:
-                data = text.encode()
-            except UnicodeEncodeError as error:  # A byte that could not be decoded has become a lone surrogate.
-                fix = "save the file as UTF-8, or name its encoding, such as encoding=cp1252 for a file from Excel"
-                cause = f"byte 0x{ord(text[error.start]) & 0xFF:02x} is not {self.encoding or 'UTF-8'}"
-                raise self.error(line + text.count("\n", 0, error.start), f"{cause}; {fix}") from None
+        for data in filter(None, self._cut(BLOCK_BYTES)):
             self.bytes_read += len(data)
             yield line, data
-            line += len(line_ends(data))
+            line += count_lines(data)
 
     def blocks(self) -> Iterator[tuple[int, bytes]]:
         """Runs of whole lines, each with the number of its first line."""
@@ -167,8 +186,17 @@ class Source:
         """Numbered lines, without their endings."""
         return chain.from_iterable(enumerate(self.split_block(line, data), line) for line, data in self.blocks())
 
+    def decode(self, line: int, data: bytes) -> str:
+        """The text of bytes that start on this line."""
+        try:
+            return data.decode()
+        except UnicodeDecodeError as error:
+            fix = "save the file as UTF-8, or name its encoding, such as encoding=cp1252 for a file from Excel"
+            line += data.count(b"\n", 0, error.start)
+            raise self.error(line, f"byte 0x{data[error.start]:02x} is not UTF-8; {fix}") from None
+
     def split_block(self, line: int, data: bytes) -> list[str]:
-        return data.decode().split("\n")[:-1]
+        return self.decode(line, data).split("\n")[:-1]
 
     def whole(self) -> Path | IO[bytes]:
         """Something seekable, for a binary format. A pipe or a compressed file is copied to a temporary file."""

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from topk_train.data.chunk import Chunk, LabelRows
 from topk_train.data.reading.formats import arrays, lines, sparse_lines
 from topk_train.data.reading.formats.detect import TABLES, detect_format
-from topk_train.data.reading.formats.records import chunks_of, read_table, survey
+from topk_train.data.reading.formats.records import chunks_of, survey
 from topk_train.data.reading.frames import Frame
 from topk_train.data.reading.label_files import find_companion, read_filter_pairs, read_row_labels, read_vocabulary
 from topk_train.data.reading.options import ReadOptions, Request
@@ -24,8 +24,8 @@ __all__ = ["Chunk", "ReadOptions", "numbered_names", "read_chunks", "read_filter
 
 logger = logging.getLogger(__name__)
 
+# The formats that have no columns.
 READERS: dict[str, Callable[[Source, Request], Iterator[Chunk]]] = {
-    **{name: partial(read_table, open_table) for name, open_table in TABLES.items()},
     "fasttext": lines.read_fasttext,
     "pecos": lines.read_pecos,
     "text": lines.read_plain,
@@ -66,8 +66,9 @@ class Numbering:
             rows = Ragged(labels.rows.offsets, places.astype(np.int32))
             return LabelRows(rows, [self._name(number, path) for number in used.tolist()])
         # In CSV a number is only a string. It counts as a number unless it could be a name.
-        if all(name.isdecimal() and len(name) < 10 for name in labels.names) and not self._has_numeric_names:
-            return LabelRows(labels.rows, [self._name(int(name), path) for name in labels.names])
+        numbers = [name.removesuffix(".0") for name in labels.names]  # pandas writes floats if a number is missing.
+        if all(number.isdecimal() and len(number) < 10 for number in numbers) and not self._has_numeric_names:
+            return LabelRows(labels.rows, [self._name(int(number), path) for number in numbers])
         return LabelRows(labels.rows, [self.by_id.get(name, name) for name in labels.names]) if self.by_id else labels
 
 
@@ -135,7 +136,7 @@ def read_files(
         label_cells = survey(list(tables.values()), for_inputs)
         request.options = for_inputs.options
         for (source, name), labels_path in zip(formats.items(), companions, strict=True):
-            table = tables.pop(source, None)
+            table, source.is_last_pass = tables.pop(source, None), True
             chunks = chunks_of(table, label_cells, for_inputs) if table else READERS[name](source, for_inputs)
             if request.need_labels:
                 chunks = _labelled(chunks, source, name, labels_path, request)

@@ -28,11 +28,11 @@ def _declared_labels(source: Source, relation: str, names: list[str]) -> list[st
     return [unescape(name) for _, name in re.findall(r"""<label\s+name\s*=\s*(["'])(.*?)\1""", xml)]
 
 
-def _frames(source: Source, request: Request, options: ReadOptions) -> Iterator[Frame]:
+def _frames(source: Source, request: Request, options: ReadOptions, is_sparse: bool) -> Iterator[Frame]:
     """Each attribute is a column, but in a file of sparse rows the numeric inputs become one column of features."""
     import arff
 
-    is_sparse, reached = any(line.lstrip().startswith("{") for _, line in source.lines()), [0]
+    reached = [0]
     try:
         lines = (reached.__setitem__(0, number) or line for number, line in source.lines())
         content = arff.load(lines, return_type=arff.LOD_GEN if is_sparse else arff.DENSE_GEN)
@@ -59,4 +59,5 @@ def _frames(source: Source, request: Request, options: ReadOptions) -> Iterator[
 
 
 def open_table(source: Source, request: Request) -> Table:
-    return Table(source, lambda _: _frames(source, request, request.options))
+    is_sparse = any(line.lstrip().startswith("{") for _, line in source.lines())
+    return Table(source, lambda _: _frames(source, request, request.options, is_sparse))

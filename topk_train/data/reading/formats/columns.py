@@ -25,6 +25,11 @@ OTHER_LABEL_NAMES = (
 LAST_LABEL_NAMES = ("subjects", "keywords")
 LABEL_NAMES = FIRST_LABEL_NAMES + OTHER_LABEL_NAMES + LAST_LABEL_NAMES
 ID_NAMES = ("id", "uid", "_id")
+# Such columns hold row numbers, ids or the answers. "Unnamed: 0" is the index of a frame that went through CSV.
+NO_INPUTS = (
+    "", "unnamed:_0", "_index_level_0_", "idx", *ID_NAMES, *FIRST_LABEL_NAMES,
+    "label_text", "label_texts", "label_name", "label_names", "label_id", "label_ids",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,7 @@ class ColumnFinder:
 
     def found_inputs(self, options: ReadOptions, taken: Sequence[str | None]) -> list[str]:
         """The columns of training, or else those with a usual name for inputs, or else the only one that is left."""
-        others = [name for name in self.names if name and name not in taken and plain_name(name) not in LABEL_NAMES]
+        others = [name for name in self.names if name not in taken and plain_name(name) not in LABEL_NAMES + NO_INPUTS]
         return (
             self.usual(options.earlier("inputs", ()))
             or [name for name in self.usual(TEXT_NAMES) if name not in taken]

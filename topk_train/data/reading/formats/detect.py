@@ -10,7 +10,8 @@ from topk_train.data.reading.formats.json_records import REMARKS, parse_json
 from topk_train.data.reading.formats.lines import DEFAULT_PREFIX, PECOS_START
 from topk_train.data.reading.formats.records import Table
 from topk_train.data.reading.formats.sparse_lines import HEADER
-from topk_train.data.reading.formats.table import Layout, find_layout, split_line
+from topk_train.data.reading.formats.table import Layout, find_layout
+from topk_train.data.reading.formats.table_cells import split_line
 from topk_train.data.reading.options import Request
 from topk_train.data.reading.source import Source
 

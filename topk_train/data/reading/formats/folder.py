@@ -47,4 +47,4 @@ def open_table(source: Source, request: Request) -> Table:
         for batch in in_batches(_records(source.path, request, wanted("text"))):
             yield Frame.from_records([record for _, record in batch], [str(path) for path, _ in batch].__getitem__)
 
-    return Table(source, frames)
+    return Table(source, frames, may_be_kept=False)

@@ -2,21 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator
-from functools import partial
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice, starmap
 from typing import Any
 
 import numpy as np
 import orjson
 
-from topk_train.data.chunk import Chunk
 from topk_train.data.limits import MAX_LINE_BYTES
 from topk_train.data.reading.formats.columns import LABEL_NAMES, header_strength
-from topk_train.data.reading.formats.records import Table, frame_of, in_batches, read_table
+from topk_train.data.reading.formats.records import Table, frame_of, in_batches
 from topk_train.data.reading.frames import Frame, plain_name
 from topk_train.data.reading.options import Request
-from topk_train.data.reading.source import Source, line_ends
+from topk_train.data.reading.source import Source
 
 REMARKS = ("#", "//", "```")  # No line of JSON starts so: these are comments, or a Markdown fence.
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,]+|(?:#|//|```).*)*")
@@ -62,8 +61,8 @@ def _arrow_frame(source: Source, first_line: int, data: bytes) -> Frame | None:
     import pyarrow.json
 
     types = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
-    lines = len(ends := line_ends(data))
-    if not data.startswith(b"{") or (np.frombuffer(data, np.uint8)[ends[:-1] + 1] != ord("{")).any():
+    lines = len(ends := np.flatnonzero((codes := np.frombuffer(data, np.uint8)) == ord("\n")))
+    if not data.startswith(b"{") or (codes[ends[:-1] + 1] != ord("{")).any():
         return None
     try:
         schema = {
@@ -75,6 +74,7 @@ def _arrow_frame(source: Source, first_line: int, data: bytes) -> Frame | None:
             pa.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             pa.json.ParseOptions(pa.schema(schema), unexpected_field_behavior="error"),
         )
+        table.validate(full=True)  # The reader does not check UTF-8.
     except (ValueError, KeyError):
         return None
     is_whole = table.num_rows == lines and schema and not any(column.null_count for column in table.columns)
@@ -84,8 +84,8 @@ def _arrow_frame(source: Source, first_line: int, data: bytes) -> Frame | None:
 def _document_records(source: Source) -> Iterator[tuple[int, dict[str, Any], int]]:
     """The items of a JSON array, or objects that follow each other over several lines, a piece of text at a time."""
     decoder, text, line, closer = json.JSONDecoder(), "", 1, None
-    for data in chain((data for _, data in source.pieces()), [b""]):
-        text, position, counted = text + data.decode(), 0, 0
+    for data in chain(starmap(source.decode, source.pieces()), [""]):
+        text, position, counted = text + data, 0, 0
         while (position := _BETWEEN_RECORDS.match(text, position).end()) < len(text):  # type: ignore[union-attr]
             line, counted = line + text.count("\n", counted, position), position
             if text[position] == ("]" if closer else "["):
@@ -98,7 +98,9 @@ def _document_records(source: Source) -> Iterator[tuple[int, dict[str, Any], int
                     break  # The record may go on in the next piece.
                 line += text.count("\n", position, getattr(error, "pos", position))
                 cause = f"{getattr(error, 'msg', 'too large')}; a record may have {MAX_LINE_BYTES:,} bytes"
-                raise source.error(line, f"not valid JSON ({cause}); mend it there") from None
+                raise source.error(
+                    line, f"not valid JSON ({cause}); mend it there, or write one row a record"
+                ) from None
             yield line, _as_record(value), end - position
             position = end
         text, line = text[position:], line + text.count("\n", counted, position)
@@ -122,25 +124,40 @@ def _frames(source: Source, is_document: bool) -> Iterator[Frame]:
             yield from (frame_of(batch, source) for batch in in_batches(_line_records(source, *block)))
 
 
-def _refuse_rows_in_one_object(source: Source, record: dict[str, Any], request: Request) -> None:
-    """Such as {"inputs": ["a", "b"]}, {"data": [records]}, or what pandas writes by default."""
-    values = {key: value for key, value in record.items() if plain_name(key) not in LABEL_NAMES}
-    items = {key: value.values() if isinstance(value, dict) else value for key, value in values.items()}
-    nested = [key for key in values if isinstance(values[key], list | dict)]
+def _all_are(kind: type, values: Iterable[Any]) -> bool:
+    return set(map(type, values)) == {kind}
+
+
+def _rows_in_one_object(source: Source, record: dict[str, Any], request: Request) -> list[dict[str, Any]] | None:
+    """The rows of a file that is one object, as pandas writes it in each orient. None if the object is the only row."""
+    inputs = {key: value for key, value in record.items() if plain_name(key) not in LABEL_NAMES}
+    is_history = "history" in (request.options.text_columns or ())  # A recommender's input is a list of strings.
+    items = {key: value.values() if isinstance(value, dict) else value for key, value in inputs.items()}
+    nested = [key for key in inputs if isinstance(inputs[key], list | dict) and not (is_history and key == "history")]
     nested = [key for key in nested if any(isinstance(item, str | list | dict) for item in items[key])]
-    if nested and not header_strength([key for key in values if key not in (*nested, "id")], request):
-        fix = 'write a record a line, or an array of records (in pandas, orient="records")'
-        raise source.error(1, f"the file is one object, whose {nested[0]!r} seems to hold the rows; {fix}")
+    if not nested or header_strength([key for key in inputs if key not in (*nested, "id")], request):
+        return None
+    record = record["input"] if list(record) == ["input"] and isinstance(record["input"], dict) else record
+    lists = {key: value for key, value in record.items() if isinstance(value, list)}
+    if len(tables := [value for value in lists.values() if _all_are(dict, value)]) == 1:
+        return tables[0]
+    if _all_are(dict, record.values()) and header_strength(list(record), request):
+        keys = dict.fromkeys(chain.from_iterable(record.values()))
+        return [{name: column.get(key) for name, column in record.items()} for key in keys]
+    if _all_are(dict, record.values()):
+        return [{"id": key} | row for key, row in record.items()]
+    with suppress(ValueError):  # The lists may differ in length.
+        if _all_are(str, lists.get("columns", ())) and _all_are(list, lists.get("data", ())):
+            return [dict(zip(lists["columns"], row, strict=True)) for row in lists["data"]]
+        # Without labels, {"text": ["a", "b"]} may as well be the words of one query.
+        if len(lists) == len(record) > len(inputs):
+            return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    fix = 'write a record a line, or an array of records (in pandas, orient="records")'
+    raise source.error(1, f"the file is one object, whose {nested[0]!r} seems to hold the rows; {fix}")
 
 
 def open_table(source: Source, request: Request, is_document: bool = False) -> Table:
-    if len(start := list(islice(records(source, is_document), 2))) == 1:
-        _refuse_rows_in_one_object(source, start[0][1], request)
+    start = list(islice(records(source, is_document), 2))
+    if len(start) == 1 and (rows := _rows_in_one_object(source, start[0][1], request)):
+        return Table(source, lambda _: iter([frame_of(list(enumerate(rows)), source, "row")]), has_keys=True)
     return Table(source, lambda _: _frames(source, is_document), has_keys=True)
-
-
-def read(source: Source, request: Request, is_document: bool = False) -> Iterator[Chunk]:
-    return read_table(partial(open_table, is_document=is_document), source, request)
-
-
-read_document = partial(read, is_document=True)

@@ -1,15 +1,11 @@
 """Turns cells into label names. How they are spelled is decided from all the cells of a column."""
 
-import ast
-import json
 import logging
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
-from html.entities import html5
 from itertools import chain
 from typing import Any
 
@@ -17,6 +13,17 @@ import numpy as np
 
 from topk_train.data.chunk import LabelRows
 from topk_train.data.reading.cells import is_missing
+from topk_train.data.reading.formats.written_lists import (
+    BITS,
+    BRACKETED,
+    QUOTED,
+    TAGS,
+    bits_of,
+    literal,
+    masked,
+    split_cell,
+    without_types,
+)
 from topk_train.data.reading.frames import Frame, plain_name
 from topk_train.data.reading.options import Request
 from topk_train.data.reading.tally import Tally
@@ -28,12 +35,11 @@ logger = logging.getLogger(__name__)
 
 SEPARATORS = "|;,\n"  # The likeliest first: a comma is often part of a name, and a bar hardly ever.
 KEY_NAMES = ("uri", "label", "uid", "name", "id", "tag", "category", "class")  # What names a label in a record.
-_ENTITY = re.compile(r"&(?:#\w+;|(\w+;))")
-_LITERAL = re.compile(r"""\[\s*(["'{\d].*)?\]|c?\(\s*["'].*\)|\{\s*["'].*\}""", re.DOTALL)
-_BRACKETED = re.compile(r"\[[^\[\]]*\]|c?\([^()]*\)|\{[^{}]*\}|set\(\)|(?:<[^<>]+>[\s,;|]*)+")
 _ITEM = re.compile(r"""\s*(?:"([^"]*)"|([^,]+))""")
-_NUMBERS = re.compile(r"[\d.\s]*")
-_BITS = {"0": False, "0.": False, "0.0": False, "false": False, "1": True, "1.": True, "1.0": True, "true": True}
+_QUOTED_ITEMS = re.compile(rf"{QUOTED}(?:,\s*{QUOTED})*")
+_SPACELESS = re.compile(r"(?:[\d.]++|\w+://\S++|#\w\S*+|\s)*+")  # No number, URI or hashtag holds a space.
+_HALF_OPEN_RANGE = re.compile(r"\[[-+.\deinf]+, ?[-+.\deinf]+\)|\([-+.\deinf]+, ?[-+.\deinf]+\]")
+_MARKS = BITS | dict.fromkeys(("", "no", "n", "f"), False) | dict.fromkeys(("yes", "y", "t", "x"), True)
 
 
 def clean_name(name: str) -> str:
@@ -59,41 +65,6 @@ def name_of(value: Any) -> str:
     raise ValueError(f"a label must be a string, a number, or an object with a uri, label, name or id: {value!r:.60}")
 
 
-def _literal(cell: str) -> Any:
-    """The value of a cell such as ["a", "b"] or ('a', 'b'), which is how pandas and R write lists; or else None."""
-    if not _LITERAL.fullmatch(cell):
-        return None
-    try:
-        return json.loads(cell)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            # NumPy leaves out the commas, and Python would then join the strings.
-            inner = re.sub(r"""(?<=[^,:\s\[({]['"])\s+(?=['"])""", ",", cell.removeprefix("c"))[1:-1]
-            return ast.literal_eval(f"{{{inner}}}" if re.match(r"""\{\s*['"][^'"]*['"]\s*:""", cell) else f"[{inner}]")
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        return None
-
-
-def _bits(cell: Any) -> list[bool] | None:
-    """A cell that lists nothing but 0 and 1, in any spelling, as bools."""
-    items = re.findall(r"[^\s,;|\[\](){}]+", cell) if isinstance(cell, str) else [] if is_missing(cell) else cell
-    bits = [_BITS.get(str(item).lower()) for item in items] if isinstance(items, list) else [None]
-    return None if None in bits else bits  # type: ignore[return-value]
-
-
-def _masked(text: str) -> str:
-    """The text with NUL for the semicolon of each HTML entity, such as &amp;, which separates nothing."""
-    return _ENTITY.sub(lambda found: found[0] if found[1] and found[1] not in html5 else found[0][:-1] + "\0", text)
-
-
-def _parts(cell: str, separator: str) -> list[str]:
-    if separator == ";" and "&" in cell:
-        return [part.replace("\0", ";") for part in _masked(cell).split(";")]
-    return cell.split(None if separator == " " else separator) if separator else [cell]
-
-
 class LabelCells:
     """Reads one column of labels. Give every cell to `observe`, then call `settle`, and then `rows`."""
 
@@ -107,42 +78,57 @@ class LabelCells:
         self.width = 0  # If cells are vectors of 0 and 1, their length. The labels are then the places of the ones.
         self._strings = Tally(50_000)  # the cells that may need splitting
         self._filled = self._bracketed = 0
+        self._shows_lists = self.holds_several  # Without any such sign, the brackets of [Bug] are part of its name.
+        self._has_ranges = False  # Beside [0, 10), the cell [10, 20] is a range too.
         self._examples: dict[str, tuple[str, str]] = {}  # a cell that holds each separator, and where it is
         self._widths: dict[int, str] | None = {}  # where each length of vector is; None once a cell is no vector
         self._pairs: set[tuple[bool, bool]] = set()
 
+    def _plain(self, cell: Any) -> Any:
+        """A cell of text without the space around it, and with any list that it holds in plain brackets."""
+        if not isinstance(cell, str) or (cell := cell.strip())[-1:] not in ")]};'\"" or self.separator == "none":
+            return cell
+        return f"[{cell}]" if self.holds_several and _QUOTED_ITEMS.fullmatch(cell) else without_types(cell)
+
     def observe(self, frame: Frame, column: str) -> None:
         if self._widths is None and "list" in str(getattr(frame.columns[column], "type", "")):
             return  # Lists leave nothing more to decide.
-        cells = frame.cells(column)
+        cells = list(map(self._plain, frame.cells(column)))
         for row, cell in enumerate(cells):
-            if self._widths is None or (bits := _bits(cell)) is None:
+            if self._widths is None or (bits := bits_of(cell)) is None:
                 self._widths = None
                 break
             if len(bits) == 2:
                 self._pairs.add((bits[0], bits[1]))
             if bits and len(bits) not in self._widths:
                 self._widths[len(bits)] = frame.locate(row)
-        strings = Counter(cell.strip() for cell in cells if isinstance(cell, str))
+        strings = Counter(cell for cell in cells if isinstance(cell, str))
         del strings[""]
         self._filled += strings.total()
         for cell in [cell for cell in strings if cell[-1] in ")]}>"]:
-            if _literal(cell) is not None:
+            if literal(cell) is not None:
                 self._bracketed += strings.pop(cell)
-            elif _BRACKETED.fullmatch(cell):
+                self._shows_lists = True
+            elif BRACKETED.fullmatch(cell):
                 self._bracketed += strings[cell]
+                self._shows_lists |= not re.fullmatch(r".[^,;|<\[\d][^,;|<\[]*.", cell)
+            elif _HALF_OPEN_RANGE.fullmatch(cell):
+                self._has_ranges = True
         self._strings.add(strings)
-        joined = _masked("\0".join(strings))
+        joined = masked("\0".join(strings))
         for separator in (one for one in SEPARATORS + " " if one in joined and one not in self._examples):
-            row = next(row for row, cell in enumerate(cells) if isinstance(cell, str) and cell.strip() in strings
-                       and separator in _masked(cell.strip()))  # fmt: skip
+            holders = {cell for cell in strings if separator in masked(cell)}
+            row = next(row for row, cell in enumerate(cells) if isinstance(cell, str) and cell in holders)
             self._examples[separator] = cells[row], frame.locate(row)
 
     def settle(self) -> None:
         """Decide how the cells are spelled. What the training files showed holds for cells of the same kind."""
         options, self.is_settled = self.request.options, True
         earlier, widths = options.earlier("label_cells", {}), self._widths or {0: ""}
-        if options.label_separator == "none":
+        if not self.separator and (self._has_ranges or earlier.get("separator") == "none"):
+            self.separator = "none"
+            self.request.note(label_cells={"separator": "none", "brackets": False, "width": 0})
+        if self.separator == "none":
             return
         # A longer vector would repeat a label, but [0, 1] in every row may as well name the labels 0 and 1.
         pairs_are_marks = earlier["width"] == 2 if earlier else len(self._pairs) > 1
@@ -156,7 +142,7 @@ class LabelCells:
                 f"{[*widths.values()][1]}: {self.column!r} holds lists of 0 and 1, of {min(widths)} to {max(widths)} "
                 "entries; give each row one entry for every label, or list its labels"
             )
-        self.has_brackets = 2 * self._bracketed > self._filled
+        self.has_brackets = 2 * self._bracketed > self._filled and (self._shows_lists or earlier.get("brackets", False))
         if not (self.separator or self.width):
             applies = earlier.get("separator") is not None and earlier["brackets"] == self.has_brackets
             self.separator = earlier["separator"] if applies else self._find_separator()
@@ -169,8 +155,8 @@ class LabelCells:
         cells = [self._unwrapped(cell) for cell in self._strings.counts]
         present = [separator for separator in SEPARATORS if separator in self._examples]
         may_split = self.holds_several or self.has_brackets
-        are_numbers = any(cells) and all(map(_NUMBERS.fullmatch, cells))
-        if may_split and are_numbers and " " in self._examples and set(present) <= {"\n"}:
+        are_spaceless = any(cells) and all(map(_SPACELESS.fullmatch, cells))
+        if may_split and are_spaceless and " " in self._examples and set(present) <= {"\n"}:
             return " "
         if not (present and may_split):
             if may_split and 2 * sum(" " in cell for cell in cells) > len(cells):
@@ -183,7 +169,7 @@ class LabelCells:
             return ""
         sizes, confirmed = {}, []
         for separator in present if len(present) > 1 else ():
-            rows = [set(map(str.strip, _parts(cell, separator))) for cell in cells]
+            rows = [set(map(str.strip, split_cell(cell, separator))) for cell in cells]
             cells_with = Counter(chain.from_iterable(rows))
             sizes[separator] = len(cells_with)
             if any(len(row) > 1 and all(cells_with[part] > 1 for part in row) for row in rows):
@@ -192,10 +178,21 @@ class LabelCells:
         if rival := next((rival for rival in rivals if sizes[rival] < sizes[best]), None):
             raise UserError(f"{self.path}: {self.column!r} can be split in two ways; choose one:" + "".join(
                 f"\n  label_separator={option_for(one)} reads {self._examples[one][1]} as "
-                f"{_parts(self._unwrapped(self._examples[one][0].strip()), one)!r:.100}" for one in (best, rival)
+                f"{split_cell(self._unwrapped(self._examples[one][0]), one)!r:.100}" for one in (best, rival)
             ))  # fmt: skip
+        if best == "," and not self.has_brackets and self._look_like_names(cells):
+            cell, where = self._examples[best]
+            logger.warning("%s: %r is split at commas; if it is one name, set label_separator=none", where, cell[:80])
         logger.info("%s: splitting %r at %r (label_separator=none keeps cells whole)", self.path, self.column, best)
         return best
+
+    def _look_like_names(self, cells: list[str]) -> bool:
+        """Whether a few cells recur whose parts never stand alone or change places, as with "Paris, Texas"."""
+        if self._strings.counts.total() < 5 * len(cells):
+            return False
+        rows = [[part.strip() for part in split_cell(cell, ",")] for cell in cells]
+        alone, firsts = ({row[0] for row in rows if (len(row) == 1) == is_alone} for is_alone in (True, False))
+        return alone.isdisjoint(firsts) and (alone | firsts).isdisjoint(part for row in rows for part in row[1:])
 
     def settle_separator(self, cells: Sequence[object]) -> None:
         """`observe` and `settle`, for a column that is held in memory."""
@@ -204,9 +201,9 @@ class LabelCells:
 
     def _unwrapped(self, cell: str) -> str:
         """What stands between a list's brackets."""
-        if not (self.has_brackets and _BRACKETED.fullmatch(cell)):
+        if not (self.has_brackets and BRACKETED.fullmatch(cell)):
             return cell
-        return "" if cell[0] in "<s" else cell.removeprefix("c")[1:-1]
+        return "" if TAGS.fullmatch(cell) else cell[1:-1]
 
     @staticmethod
     def are_clean_lists(cells: Sequence[Any]) -> bool:
@@ -218,21 +215,21 @@ class LabelCells:
     def _items(self, cell: str) -> Any:
         if self.separator == "none":
             return [cell]
-        if cell[:1] not in "[({<cs":
-            return _parts(cell, self.separator)
-        if (value := _literal(cell)) is not None:
+        if cell[:1] not in "[({<sf":
+            return split_cell(cell, self.separator)
+        if (value := literal(cell)) is not None:
             return value
         if cell[:1] == "[" and re.search(r"\s\.\.\.\s", cell):
             raise ValueError(f"the list {cell!r:.60} was shortened when it was written; save it with tolist()")
-        if cell[:1] == "<" and self.has_brackets and _BRACKETED.fullmatch(cell):
-            return re.findall(r"<([^<>]+)>", cell)
+        if self.has_brackets and TAGS.fullmatch(cell):
+            return re.findall(r"<([^<>]+)>" if cell[0] == "<" else r"\[([^\[\]]+)\]", cell)
         inner = self._unwrapped(cell)
         if inner != cell and '"' in inner:  # PostgreSQL quotes only the items that need it.
             return ["".join(item) for item in _ITEM.findall(inner)]
-        return _parts(inner, self.separator)
+        return split_cell(inner, self.separator)
 
     def names(self, cell: object) -> list[str]:
-        items: Any = self._items(cell.strip()) if isinstance(cell, str) else cell
+        items: Any = self._items(self._plain(cell)) if isinstance(cell, str) else cell
         if isinstance(items, dict) and all(mark in (0, 1, None) for mark in items.values()) and "id" not in items:
             items = [name for name, mark in items.items() if mark]
         return [name for name in map(name_of, items if isinstance(items, list) else [items]) if name]
@@ -240,10 +237,10 @@ class LabelCells:
     def rows(self, frame: Frame, column: str) -> LabelRows:
         cells = frame.cells(column)
         if self.width:
-            return marked_rows(np.array([_bits(cell) or [False] * self.width for cell in cells]))
+            return marked_rows(np.array([bits_of(self._plain(cell)) or [False] * self.width for cell in cells]))
         if set(map(type, cells)) == {str} and self.separator not in ("", "none"):
-            joined = "".join(cells)
-            if not (any(mark in joined for mark in "[({<") or _masked(joined) != joined):
+            joined = "\0".join(["", *cells])
+            if not (any(mark in joined for mark in (*"[({<", "&lt;", "\0'", '\0"')) or masked(joined) != joined):
                 return cleaned_rows([cell.split(None if self.separator == " " else self.separator) for cell in cells])
         return LabelRows.of(cells if self.are_clean_lists(cells) else frame.convert(column, self.names))
 
@@ -268,7 +265,8 @@ def marked_rows(marks: np.ndarray, names: Sequence[str] | None = None) -> LabelR
 
 
 def to_mark(cell: Any) -> bool:
-    """A cell in a column of 0 and 1. An empty one is 0."""
-    if (mark := _BITS.get("0" if is_missing(cell) else str(cell).strip().lower() or "0")) is None:
+    """A cell in a column of 0 and 1, or of no and yes. An empty one is 0."""
+    spelled = "" if is_missing(cell) else str(cell).strip().lower()
+    if (mark := _MARKS.get(spelled.rstrip("0") if "." in spelled else spelled)) is None:
         raise ValueError(f"expected 0 or 1, but got {cell!r:.40}; mend it, or take the column out of label_columns")
     return mark

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
-from topk_train.data.reading.formats.records import Record, Table, in_batches, read_table
+from topk_train.data.reading.formats.records import Table
 from topk_train.data.reading.frames import Frame
 from topk_train.data.reading.options import Request
 from topk_train.data.reading.source import BLOCK_BYTES, Source
@@ -30,12 +29,6 @@ def open_parquet(source: Source) -> Iterator[Any]:
         raise source.error(None, f"cannot read it as Parquet ({error}); write or copy it again") from None
 
 
-def batches(file: Any, columns: list[str] | None = None) -> Iterator[list[Record]]:
-    """The rows as numbered records."""
-    parts = (batch.to_pylist(maps_as_pydicts="strict") for batch in file.iter_batches(_BATCH_ROWS, columns=columns))
-    return in_batches((row, record, 0) for row, record in enumerate(chain.from_iterable(parts)))
-
-
 def _frames(source: Source, wanted: Callable[[str], bool]) -> Iterator[Frame]:
     with open_parquet(source) as file:
         names, first = file.schema_arrow.names, 0
@@ -49,7 +42,4 @@ def _frames(source: Source, wanted: Callable[[str], bool]) -> Iterator[Frame]:
 
 
 def open_table(source: Source, request: Request) -> Table:
-    return Table(source, partial(_frames, source))
-
-
-read = partial(read_table, open_table)
+    return Table(source, partial(_frames, source), may_be_kept=False)

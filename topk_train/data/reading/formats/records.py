@@ -22,6 +22,7 @@ Record: TypeAlias = tuple[int, Mapping[str, Any]]  # with its line
 # Reads a file from its start. It is told which columns are wanted, and may give None for the others.
 Frames: TypeAlias = Callable[[Callable[[str], bool]], Iterator[Frame]]
 KEPT_BYTES = 1 << 26  # Files up to this size in all are parsed only once.
+_RECORD_BYTES = 500  # Python's objects take about this for each record, and twice the room of their text.
 _BATCH_ROWS = 2048
 _BATCH_CHARACTERS = 1 << 21
 
@@ -44,23 +45,38 @@ def frame_of(records: Sequence[Record], source: Source, unit: str = "line") -> F
 
 
 class Table:
-    """A file of frames. With `has_keys`, each record names its own columns, so that any row may bring a new one."""
+    """A file of frames.
 
-    def __init__(self, source: Source, frames: Frames, has_keys: bool = False) -> None:
-        self.source, self._frames, self.has_keys = source, frames, has_keys
+    With `has_keys`, each record names its own columns, so that any row may bring a new one. `may_be_kept` is false for
+    a format that is cheap to read again.
+    """
+
+    def __init__(self, source: Source, frames: Frames, has_keys: bool = False, may_be_kept: bool = True) -> None:
+        self.source, self._frames, self.has_keys, self._may_be_kept = source, frames, has_keys, may_be_kept
         self.names: list[str] = []
         self._kept: list[Frame] | None = None
+
+    def add_names(self, frame: Frame) -> bool:
+        """Take note of the frame's columns, and say whether any is new."""
+        if frame.columns.keys() <= set(self.names):
+            return False
+        names = [*self.names, *frame.columns]
+        self.names = _one_spelling_each(sorted(names)) if self.has_keys else list(dict.fromkeys(names))
+        if self.has_keys and len(self.names) > MAX_RECORD_KEYS:
+            raise UserError(f"{frame.locate(0)}: the records have over {MAX_RECORD_KEYS:,} different keys")
+        return True
 
     def frames(self, wanted: Callable[[str], bool] = lambda _: True, keep_bytes: int = 0) -> Iterator[Frame]:
         if self._kept is not None:
             yield from self._kept
             return
-        path = self.source.path
-        kept: list[Frame] | None = None if path.is_file() and path.stat().st_size > keep_bytes else []
-        for frame in self._frames(wanted):
-            # Python's objects take several times the room of Arrow's arrays. Binary formats are cheap to read again.
-            size = self.source.bytes_read * (1 if frame.records is None else 4)
-            kept = [*kept, frame] if kept is not None and 0 < size < keep_bytes else None
+        path, size = self.source.path, 0
+        fits = self._may_be_kept and keep_bytes > (path.stat().st_size if path.is_file() else 0)
+        kept: list[Frame] | None = [] if fits else None
+        for frame in self._frames((lambda _: True) if fits else wanted):
+            size += _RECORD_BYTES * len(frame.records or ())
+            is_small = self.source.bytes_read * (1 if frame.records is None else 2) + size < keep_bytes
+            kept = [*kept, frame] if kept is not None and is_small else None
             yield frame
         self._kept = kept
 
@@ -71,17 +87,14 @@ def survey(tables: Sequence[Table], request: Request) -> dict[str, LabelCells]:
     stated = options.label_column or options.earlier("label", "labels")
     label_names = set(map(plain_name, [stated, *LABEL_NAMES])) if request.need_labels else set()
     for table in tables:
-        names: dict[str, None] = {}
-        is_needed = request.need_labels or table.has_keys
+        # Piped queries are answered as they come, so `chunks_of` takes in the keys that come later.
+        is_needed = request.need_labels or (table.has_keys and not table.source.is_pipe)
         frames = table.frames(lambda name: plain_name(name) in label_names, KEPT_BYTES // len(tables) * is_needed)
         for frame in frames if is_needed else islice(frames, 1):
-            names |= dict.fromkeys(frame.columns)
-            if table.has_keys and len(names) > MAX_RECORD_KEYS:
-                raise UserError(f"{frame.locate(0)}: the records have over {MAX_RECORD_KEYS:,} different keys")
+            table.add_names(frame)
             for name in frame.columns:
                 if (key := plain_name(name)) in label_names:
                     label_cells.setdefault(key, LabelCells(name, table.source.path, request)).observe(frame, name)
-        table.names = _one_spelling_each(sorted(names)) if table.has_keys else list(names)
     if request.may_infer_roles and (tables := [table for table in tables if table.names]):
         all_names = _one_spelling_each(chain.from_iterable(table.names for table in tables))
         columns = choose_columns(all_names if len(tables) > 1 else tables[0].names, tables[0].source, request)
@@ -179,9 +192,7 @@ def chunks_of(table: Table, label_cells: dict[str, LabelCells], request: Request
         reader.cells = label_cells[plain_name(reader.columns.label)]
         if not reader.cells.is_settled:
             reader.cells.settle()
-    yield from map(reader.chunk, table.frames(set(reader.columns.used).__contains__))
-
-
-def read_table(open_table: Callable[[Source, Request], Table], source: Source, request: Request) -> Iterator[Chunk]:
-    table = open_table(source, request)
-    return chunks_of(table, survey([table], request), request)
+    for frame in table.frames(set(reader.columns.used).__contains__):
+        if table.has_keys and not request.need_labels and table.add_names(frame):
+            reader.columns = choose_columns(table.names, table.source, request)
+        yield reader.chunk(frame)

@@ -1,21 +1,17 @@
-"""CSV and TSV, which pyarrow splits into cells. What is ours is finding the header, and what quotes mean."""
+"""CSV and TSV: finds the header, and decides what quotes mean."""
 
-import csv
-import io
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, chain, compress
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
-from topk_train.data.limits import MAX_LINE_BYTES
 from topk_train.data.reading.formats.columns import header_strength
-from topk_train.data.reading.formats.records import Table, read_table
-from topk_train.data.reading.frames import Frame
-from topk_train.data.reading.options import ReadOptions, Request
-from topk_train.data.reading.source import Source, line_ends
+from topk_train.data.reading.formats.records import Table
+from topk_train.data.reading.formats.table_cells import Block, CellSplitter, Rows, split_line
+from topk_train.data.reading.frames import Frame, plain_name
+from topk_train.data.reading.options import Request
+from topk_train.data.reading.source import Source
 from topk_train.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -23,8 +19,6 @@ logger = logging.getLogger(__name__)
 DELIMITERS = "\t,;|"
 MAX_TITLE_LINES = 20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[\s,;]*', re.IGNORECASE)
-# A row in which a cell that starts with a quote also ends with one; or else, all the rest. D is the delimiter.
-_ROW = rb'(?>(?:[^"\n]++|(?<![^D\n])"(?>(?:[^"]++|"")*)"(?=[D\n])|(?<=[^D\n])(?<!D )")*)\n|(?s:.+)'
 
 
 @dataclass(frozen=True)
@@ -33,13 +27,6 @@ class Layout:
     header_line: int  # 0 when there is no header
     names: list[str]
     strength: int  # see `header_strength`
-
-
-def split_line(line: str, delimiter: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-    except csv.Error:
-        return [line]
 
 
 def find_layout(source: Source, request: Request) -> Layout:
@@ -63,109 +50,93 @@ def find_layout(source: Source, request: Request) -> Layout:
         delimiter = min(misfits, key=misfits.__getitem__)
         is_as_in_training = delimiter == options.earlier("delimiter") and 4 * misfits[delimiter] < len(lines)
         if options.column_names or is_as_in_training:
-            return Layout(delimiter, int(bool(hint)), names, 3)
-    return best
+            has_header = [*map(plain_name, split_line(lines[0][1], delimiter))] == [*map(plain_name, names)]
+            return Layout(delimiter, lines[0][0] if has_header else int(bool(hint)), names, 3)
+    # R's write.table numbers the rows, and gives that column no cell in the header.
+    rows = [split_line(line, best.delimiter) for number, line in lines if number > best.header_line]
+    numbers = {row[0] for row in rows if len(row) == len(best.names) + 1 and row[0].isdecimal()}
+    is_numbered = len(numbers) == len(rows) > 1 and len(best.names) > 1 and any(row[-1] for row in rows)
+    return replace(best, names=["", *best.names]) if is_numbered and best.strength > 1 else best
 
 
-def _rows(source: Source, layout: Layout, quoting: str) -> Iterator[tuple[list[int], list[bytes]]]:
-    """The rows below the header as they are written, and their lines, a block at a time."""
-    row = re.compile(_ROW.replace(b"D", re.escape(layout.delimiter.encode())))
-    rest, line = b"", layout.header_line + 1
-    for first_line, data in source.blocks():
-        data = rest + data.split(b"\n", max(0, layout.header_line + 1 - first_line))[-1].replace(b"\r", b" ")
-        if quoting == "none" or b'"' not in data:
-            rows, rest = io.BytesIO(data).readlines(), b""
-        else:
-            *rows, rest = row.findall(data + b"\0")  # The last byte makes a rest, even after a whole row.
-            rest = rest[:-1]
-        is_one_a_line = len(line_ends(data)) == len(rows)
-        *lines, line = accumulate((1 if is_one_a_line else row.count(b"\n") for row in rows), initial=line)
-        yield lines, rows
-        if len(rest) > MAX_LINE_BYTES:
-            break
-    if rest:
-        raise source.error(
-            line, f"cannot split the row into cells, because of a quote: {rest[:80].decode(errors='ignore')!r}. Quotes "
-            'must enclose a whole cell, with no space around them, and a quote inside it is written "". If the quotes '
-            "are part of the text, set quoting=none",
-        )  # fmt: skip
+class TextTable:
+    """Reads a file's rows. Quotes may enclose cells, as in CSV, or be text, as in much TSV.
 
+    The whole file decides which. Piped queries cannot wait for its end, so there the first block that can tell does.
+    """
 
-def _parse(source: Source, layout: Layout, quoting: str, lines: list[int], rows: list[bytes], queries: bool) -> Frame:
-    """Rows as a frame, without those that are blank or repeat the header, as in files that were joined."""
-    import pyarrow as pa
-    import pyarrow.csv
+    def __init__(self, source: Source, layout: Layout, request: Request) -> None:
+        self.source, self.layout, self.request = source, layout, request
+        self.splitter = CellSplitter(source, layout.delimiter, layout.names, keeps_empty=not request.need_labels)
+        self.quoting = None if request.options.quoting == "auto" else request.options.quoting
+        self.is_streamed = source.is_pipe and not request.need_labels
+        if not (self.quoting or self.is_streamed) and source.holds(b'"'):
+            self.quoting = self._find_quoting(self._blocks)
 
-    delimiter, names = layout.delimiter, layout.names
-    blank, header = f'{delimiter} \t"\n'.encode(), source.first_lines[layout.header_line - 1].encode(errors="replace")
-    skipped = [b"```\n", header + b"\n"] if layout.header_line and len(names) > 1 else [b"```\n"]
-    # In a file of queries, a line of empty cells or an empty line of the only column is a query.
-    kept = [
-        row not in skipped and (bool(row.lstrip(blank)) or (queries and row.count(blank[:1]) == len(names) - 1))
-        for row in rows
-    ]
-    if not all(kept):
-        lines, rows = list(compress(lines, kept)), list(compress(rows, kept))
-    if not rows:
-        return Frame({}, 0)
-    data, faulty = b"".join([b"\n", *rows]), []  # pyarrow would drop a byte-order mark from a first line.
-    try:
-        table = pa.csv.read_csv(
-            pa.BufferReader(data),
-            pa.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names, skip_rows=1),
-            pa.csv.ParseOptions(
-                delimiter=delimiter, quote_char=quoting == "csv" and '"', newlines_in_values=quoting == "csv",
-                ignore_empty_lines=False, invalid_row_handler=lambda row: faulty.append(row) or "error",  # type: ignore[func-returns-value]
-            ),
-            pa.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
-        )  # fmt: skip
-    except pa.ArrowInvalid:
-        cause = f"the row has {faulty[0].actual_columns} cells, but there are {len(names)} columns"
-        fix = f"quote any cell that holds {delimiter!r} or a line break, and give every row every cell"
-        raise source.error(lines[faulty[0].number - 2], f"{cause}; {fix}") from None
-    return Frame.from_arrow(table, lambda row: f"{source.path}, line {lines[row]}", is_typed=False)
+    def _blocks(self) -> Iterator[Block]:
+        """The lines below the header."""
+        first = self.layout.header_line + 1
+        for line, data in self.source.blocks():
+            yield max(line, first), data.split(b"\n", max(0, first - line))[-1]
 
+    def _quoting_of(self, block: Block) -> str:
+        if self.is_streamed and not self.quoting:
+            self.quoting = self._find_quoting(lambda: [block])
+        return self.quoting or "csv"
 
-def _rows_near_quotes(source: Source, layout: Layout, quoting: str) -> int | None:
-    """How many rows the blocks that hold a quote make when they are read this way, or None if they make no table."""
-    try:
-        blocks = (block for block in _rows(source, layout, quoting) if b'"' in b"".join(block[1]))
-        return sum(len(_parse(source, layout, quoting, *block, False)) for block in blocks)
-    except UserError:
+    def frames(self, wanted: Callable[[str], bool] = lambda _: True) -> Iterator[Frame]:
+        parts = self.splitter.rows(self._blocks(), self._quoting_of)
+        return filter(len, (self.splitter.frame(rows, wanted) for rows in parts))
+
+    def _near_quotes(self, blocks: Iterable[Block], quoting: str) -> Iterator[Rows]:
+        """The rows of the blocks that hold a quote. It is an error if they make no table when read this way."""
+        for rows in self.splitter.rows(blocks, lambda _: quoting):
+            if any(b'"' in row for row in rows.written):
+                self.splitter.frame(rows, lambda _: False)
+                yield rows
+
+    def _find_quoting(self, blocks: Callable[[], Iterable[Block]]) -> str | None:
+        """None if the rows are the same either way, or only differ in the quotes around whole cells."""
+        options, delimiter = self.request.options, self.layout.delimiter
+        earlier = options.earlier("quoting") if options.earlier("delimiter") == delimiter else None
+        try:
+            if not sum(1 for _ in self._near_quotes(blocks(), "none")):
+                return None
+        except UserError:
+            return "csv"
+        if earlier == "none":
+            return earlier
+        spanning = None
+        try:
+            for rows in self._near_quotes(blocks(), "csv"):
+                pairs = zip(rows.lines, rows.written, strict=True)
+                spanning = spanning or next(((line, row) for line, row in pairs if row.count(b"\n") > 1), None)
+        except UserError:
+            return "none" if delimiter == "\t" else None  # Broken CSV is refused when it is read.
+        if spanning:
+            is_likely_csv = earlier or (len(self.layout.names), self.source.extension) == (1, ".csv")
+            self._report_spanning(spanning[0], spanning[1].decode(errors="replace")[:-1], stops=not is_likely_csv)
         return None
 
-
-def _find_quoting(source: Source, layout: Layout, options: ReadOptions) -> str | None:
-    """Whether quotes enclose cells, as in CSV, or are text, as in much TSV. None if no row depends on it."""
-    earlier = options.earlier("quoting") if options.earlier("delimiter") == layout.delimiter else None
-    if not (plain_rows := source.holds(b'"') and _rows_near_quotes(source, layout, "none")):
-        return "csv" if plain_rows is None else None
-    if earlier == "none" or _rows_near_quotes(source, layout, "csv") is None:
-        return "none" if earlier == "none" or layout.delimiter == "\t" else "csv"  # Broken CSV is then refused.
-    rows = chain.from_iterable(zip(*block, strict=True) for block in _rows(source, layout, "csv"))
-    line, row = next(((line, row) for line, row in rows if row.count(b"\n") > 1), (0, b""))
-    if line and (earlier or (len(layout.names), source.extension) == (1, ".csv")):
-        fix = "if each line is a row, set quoting=none"
-        logger.warning("%s, line %d: the lines inside these quotes are one row; %s", source.path, line, fix)
-    elif line:
-        text = row.decode().removesuffix("\n")
-        raise source.error(
-            line, "a quote opens here and closes on a later line, yet each line is also a whole row; choose one:\n"
-            f"  quoting=csv reads one row: {split_line(text, layout.delimiter)!r:.200}\n  quoting=none reads "
-            f"{len(text.splitlines())} rows, from: {text.splitlines()[0].split(layout.delimiter)!r:.200}",
-        )  # fmt: skip
-    return None
-
-
-def _frames(source: Source, layout: Layout, quoting: str | None, queries: bool) -> Iterator[Frame]:
-    blocks = _rows(source, layout, quoting := quoting or "csv")
-    return filter(len, (_parse(source, layout, quoting, *block, queries) for block in blocks))
+    def _report_spanning(self, line: int, row: str, stops: bool) -> None:
+        if stops:
+            lines, delimiter = row.split("\n"), self.layout.delimiter
+            raise self.source.error(
+                line, "a quote opens here and closes on a later line, yet each line is also a whole row; choose one:\n"
+                f"  quoting=csv reads one row: {split_line(row, delimiter)!r:.200}\n"
+                f"  quoting=none reads {len(lines)} rows, from: {lines[0].split(delimiter)!r:.200}",
+            )  # fmt: skip
+        if self.request.is_first(f"quotes in {self.source.path}"):
+            fix = "if each line is a row, set quoting=none"
+            logger.warning("%s, line %d: the lines inside these quotes are one row; %s", self.source.path, line, fix)
 
 
 def open_table(source: Source, request: Request) -> Table:
     layout, options = find_layout(source, request), request.options
     if not layout.names:
         return Table(source, lambda _: iter(()))
+    if any("\ufffd" in name for name in layout.names):
+        source.decode(*next(source.blocks()))  # A wrong encoding is the likelier cause of what follows.
     if layout.strength == 0 and not (options.input_columns or options.label_column or options.label_columns):
         example = "id,labels,text" if len(layout.names) > 2 else "labels,text" if request.need_labels else "id,text"
         raise source.error(
@@ -180,16 +151,6 @@ def open_table(source: Source, request: Request) -> Table:
             raise source.error(layout.header_line, f"{times} columns are called {name!r}; rename or remove all but one")
     if any(map(str.strip, source.first_lines[: max(0, layout.header_line - 1)])):
         logger.info("%s: the header is on line %d; the lines above it are skipped", source.path, layout.header_line)
-    quoting = _find_quoting(source, layout, options) if options.quoting == "auto" else options.quoting
-    request.note(delimiter=layout.delimiter, column_names=options.column_names, quoting=quoting)
-    return Table(source, lambda _: _frames(source, layout, quoting, queries=not request.need_labels))
-
-
-def records(source: Source, layout: Layout, keep_empty: bool = False) -> Iterator[tuple[int, dict[str, str], int]]:
-    """Each row's line, its cells by column, and their size."""
-    for frame in _frames(source, layout, _find_quoting(source, layout, ReadOptions()), keep_empty):
-        for row, record in enumerate(frame.to_records()):
-            yield int(frame.locate(row).rpartition(" ")[2]), record, sum(map(len, record.values()))
-
-
-read = partial(read_table, open_table)
+    table = TextTable(source, layout, request)
+    request.note(delimiter=layout.delimiter, column_names=options.column_names, quoting=table.quoting)
+    return Table(source, table.frames)
