@@ -50,7 +50,7 @@ class FirstStage:
     data: Dataset
     result: RunResult
     deep_samples: dict[str, Sample]
-    loggers: Sequence[Logger]
+    loggers: list[Logger]
     sentence_encoder: Any
 
 

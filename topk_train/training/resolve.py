@@ -90,7 +90,7 @@ def _for_chosen_optimizers(settings: dict[str, Any], config: TrainConfig) -> dic
 
 def _machines(config: TrainConfig) -> dict[str, Any]:
     """What the rules know of the hardware. `fit` has settled the device by now; `auto` counts as a CPU."""
-    return {"on_gpu": config.device.startswith("cuda"), "ranks": config.num_ranks}
+    return {"on_gpu": str(config.device).startswith("cuda"), "ranks": config.num_ranks}
 
 
 def _resolve_head(config: TrainConfig, data: Statistics, loss: Surrogate) -> TrainConfig:

@@ -164,9 +164,9 @@ def _transpose(offsets: np.ndarray, ids: np.ndarray, weights: np.ndarray, starts
     sorted_weights = np.empty(len(ids), np.int8)
     for row in range(len(offsets) - 1):
         for entry in range(offsets[row], offsets[row + 1]):
-            magnitude = UNIT - abs(np.int64(weights[entry]))
-            place = next_of_magnitude[magnitude]
-            next_of_magnitude[magnitude] += 1
+            level = UNIT - abs(np.int64(weights[entry]))
+            place = next_of_magnitude[level]
+            next_of_magnitude[level] += 1
             sorted_rows[place], sorted_ids[place], sorted_weights[place] = row, ids[entry], weights[entry]
     next_of_id, rows, row_weights = starts.copy(), np.empty(len(ids), np.int32), np.empty(len(ids), np.int8)
     for entry in range(len(ids)):
@@ -187,7 +187,7 @@ def _share_budget(terms: np.ndarray, weights: np.ndarray, starts: np.ndarray, bu
         return lengths
     left = budget
     for _ in range(4):
-        claims, on_offer = 1, left
+        claims, on_offer = np.int64(1), left
         for place in range(len(terms)):
             claims += np.int64(weights[place]) ** 2 * int(reads[place] < lengths[place])
         for place in range(len(terms)):

@@ -190,7 +190,7 @@ def _lead_in_own_texts(grams: TermTable, texts: SpacedTexts, true_names: Ragged)
     found, names = grams.terms.terms_in(texts.grams), true_names.padded()[0][:, :MAX_NAMES].copy()
     shuffled = np.random.default_rng(0).permutation(names)
     own, other = (grams.overlaps(found, each)[..., 0].sum() for each in (names, shuffled))
-    return float(own - other) / max(1, np.count_nonzero(names >= 0))
+    return float(own - other) / max(1, int(np.count_nonzero(names >= 0)))
 
 
 def _count_in_training(dataset: Dataset, table: PhraseTable, label_names: Ragged) -> np.ndarray:
