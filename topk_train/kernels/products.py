@@ -43,8 +43,8 @@ def _product_candidates_in_tiles(
 
 def try_product_candidates(weight: Tensor, generator: torch.Generator) -> list[Tensor]:
     """The trial of `product_candidates`: the best few with many ties, and the scores over a floor."""
-    # On a GPU the rows must fill several of the blocks that training uses.
-    hidden = runtime.whole_numbers(generator, weight, 3 if weight.is_cpu else 130, weight.shape[1])
+    # The rows fill more than one of the blocks that training uses, which would take the interpreter too long.
+    hidden = runtime.whole_numbers(generator, weight, 3 if runtime.is_interpreting_triton() else 130, weight.shape[1])
     hidden[0] = 0
     best = product_candidates(hidden, weight, None, CandidateRule(9))
     # A kernel may keep scores under the floor too, so only the excess over it is compared.

@@ -208,7 +208,7 @@ def _descend_in_torch(
             new_squares = squares[places] + steps.square().mean(dim=1)
             write_rows(squares, rows, new_squares)
             steps = steps / (new_squares.sqrt() + ADAGRAD_EPSILON)[:, None]
-        new_rows = embedding(places, weight).to(steps.dtype).mul_(1 - rate * decay).sub_(steps, alpha=rate)
+        new_rows = embedding(places, weight).to(steps.dtype).mul_(1 - rate * decay).sub_(rate * steps)
         write_rows(weight, rows, new_rows, seed)
 
 

@@ -27,11 +27,11 @@ def team_launcher() -> int:
 
 
 @contextmanager
-def sleeping_waits() -> Iterator[None]:
+def sleeping_waits(threads: int) -> Iterator[None]:
     """Make idle OpenMP threads sleep at once, inside the block, where they would spin for about 10 ms.
 
     OMP_WAIT_POLICY is read only when torch is imported. But GNU OpenMP also stops spinning while it has more threads
-    than the process has CPUs, so this keeps a spare team asleep.
+    than the process has CPUs, so this keeps a spare team asleep beside the `threads` that work.
     """
     is_parked, is_released = threading.Event(), threading.Event()
 
@@ -39,7 +39,7 @@ def sleeping_waits() -> Iterator[None]:
         try:
             launch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
             do_nothing = ctypes.CDLL(None).free  # Of a null pointer.
-            launch(team_launcher())(do_nothing, None, len(os.sched_getaffinity(0)) + 1, 0)
+            launch(team_launcher())(do_nothing, None, max(0, len(os.sched_getaffinity(0)) - threads) + 3, 0)
         finally:
             is_parked.set()
         is_released.wait()  # A team lives as long as the thread that started it.
@@ -77,7 +77,7 @@ def _sleep_while_crowded(threads: int, stop: threading.Event) -> None:
     looks = _crowding(threads, stop)
     for is_crowded in looks:
         if is_crowded:
-            with sleeping_waits():
+            with sleeping_waits(threads):
                 while next(looks, False):
                     pass
 

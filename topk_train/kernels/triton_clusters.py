@@ -34,7 +34,7 @@ def _score_clusters(
     cluster = tl.program_id(0).to(tl.int64)
     place = tl.program_id(1) * BLOCK_LABELS + tl.arange(0, BLOCK_LABELS)
     begin, end = tl.load(starts + cluster), tl.load(starts + cluster + 1)
-    label = tl.load(members + cluster * size + place, place < size, -1)
+    label = tl.load(members + cluster * size + place, place < size, -1).to(tl.int64)
     along = tl.arange(0, BLOCK_DIM)
     right = weight + label[None, :] * DIM + along[:, None]
     for first in range(begin + tl.program_id(2) * BLOCK_VISITS, end, tl.num_programs(2) * BLOCK_VISITS):
