@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from topk_train.parallel.tally import Tally
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,6 +14,7 @@ from topk_train.losses.surrogate import Targets
 from topk_train.models.heads.exact import Head
 from topk_train.models.heads.shortlist import ShortlistHead
 from topk_train.parallel.ranks import ALONE
+from topk_train.parallel.tally import Tally
 from topk_train.training.defaults import shortlist_settings
 from topk_train.training.table_optimizer import TableRule
 

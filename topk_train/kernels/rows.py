@@ -162,6 +162,9 @@ def write_rows(table: Tensor, rows: Tensor, values: Tensor, seed: int = 0) -> No
     if not len(rows):
         return
     values = round_stochastically(values, rows, seed) if table.dtype == torch.bfloat16 else values.to(table.dtype)
+    if runtime.may_wait(rows) and rows.numpy().min() >= 0:
+        table.index_copy_(0, rows.long(), values)
+        return
     # Skipping the padding would take a wait for the host. So it repeats the write of one real row, if there is any.
     last_row, last = rows.max(dim=0, keepdim=True)
     places = torch.arange(len(rows), device=rows.device).where(rows >= 0, last)
@@ -205,10 +208,10 @@ def _descend_in_torch(
     for rows, values in gradient.blocks(len(weight)):
         places, steps = rows.clamp(min=0), values.to(compute_dtype(weight))
         if squares is not None:
-            new_squares = squares[places] + steps.square().mean(dim=1)
+            new_squares = squares[places] + torch.linalg.vector_norm(steps, dim=1).square_() / steps.shape[1]
             write_rows(squares, rows, new_squares)
-            steps = steps / (new_squares.sqrt() + ADAGRAD_EPSILON)[:, None]
-        new_rows = embedding(places, weight).to(steps.dtype).mul_(1 - rate * decay).sub_(rate * steps)
+            steps.div_((new_squares.sqrt() + ADAGRAD_EPSILON)[:, None])
+        new_rows = embedding(places, weight).to(steps.dtype).mul_(1 - rate * decay).sub_(steps.mul_(rate))
         write_rows(weight, rows, new_rows, seed)
 
 

@@ -5,8 +5,8 @@ from topk_train.training.defaults import Statistics
 
 # Loading numba and its kernels takes about a second, or five the first time. Plain torch loses about that second, over
 # a run of the usual length, when an epoch has this many scores.
-SCORES_THAT_REPAY_NUMBA = 3_000_000
-SCORES_PER_FEATURE = 8  # Updating the vector of one of a row's features costs plain torch as much as so many scores.
+SCORES_THAT_REPAY_NUMBA = 6_000_000
+SCORES_PER_FEATURE = 150  # Updating the vector of one of a row's features costs plain torch as much as so many scores.
 
 
 def cpu_kernels(data: Statistics) -> Choice:
