@@ -182,7 +182,10 @@ class TopKClassifier(ClassifierMixin, BaseEstimator):
         if rankings := self.predictor_.rerank(hidden):
             scores = np.stack([ranking.all_scores()[ids] for ranking in rankings])
         else:
-            scores = (hidden @ self.predictor_.model.label_vectors.numpy().T)[:, ids]
+            # Row by row, since a product of matrices rounds a row differently by its place among the others.
+            vectors, scores = self.predictor_.model.index.vectors[ids], np.empty((len(hidden), len(ids)), np.float32)
+            for row, query in enumerate(np.asarray(hidden)):
+                scores[row] = vectors @ query
         scores[:, ids < 0] = -np.inf  # A matrix keeps the column of a retired label.
         return scores[:, 1] - scores[:, 0] if len(names) == 2 and self._targets.form == "single" else scores
 
