@@ -101,6 +101,13 @@ def test_rows_of_any_earlier_run_neither_validate_nor_count_again(first):
     assert for_first_stage["val/rows"] == 150 and "val/first_stage_r@2" not in for_first_stage
 
 
+def test_an_update_as_large_as_the_model_trains_fully_and_keeps_the_old_labels(first):
+    model = updated(first, rows(NEW, 600, 3), validation=rows(range(22), 300, 4), rerank="always", effort="quick")
+    model = model.predictor.model
+    assert model.calibration.rows == model.second_stage.calibration.rows == 300 and model.threshold is None
+    assert len(model.second_stage.reranker.stored_split()) == 1200 and accuracy(model, TEST) > 0.9
+
+
 def test_labels_are_added_by_name_and_stay_retired(first):
     changed = updated(first, None, add_labels=["zebra"], retire_labels=["code11"]).predictor
     model, others = changed.model, rows([topic for topic in OLD if topic != 11], 200, 9)

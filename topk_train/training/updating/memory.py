@@ -66,8 +66,9 @@ def row_keys(dataset: Dataset, split: Split) -> np.ndarray | None:
 
 
 def has_input_among(keys: np.ndarray, known_keys: np.ndarray) -> np.ndarray:
-    """For each row, whether one of the known rows has its input, with any labels."""
-    return np.isin(keys >> LABEL_BITS, known_keys >> LABEL_BITS)
+    """For each row, whether one of the sorted `known_keys` has its input, with any labels."""
+    lowest = keys >> LABEL_BITS << LABEL_BITS
+    return known_keys.searchsorted(lowest + ((1 << LABEL_BITS) - 1), "right") > known_keys.searchsorted(lowest)
 
 
 def _sample_arrays(sample: Split) -> dict[str, np.ndarray]:

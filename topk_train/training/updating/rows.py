@@ -3,13 +3,17 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Self
 
 import numpy as np
 
 from topk_train.data.dataset import Dataset, Split
 from topk_train.data.features import Features
+from topk_train.data.featurizers.split_texts import as_texts
 from topk_train.data.rows import join_rows
+from topk_train.data.texts import Texts
+from topk_train.inference.saved_model import SavedModel
 from topk_train.ragged import Ragged
 from topk_train.training.updating.memory import has_input_among
 
@@ -24,6 +28,15 @@ class UpdateDataset(Dataset):
 
     all_label_counts: np.ndarray = field(kw_only=True)
     all_rows: int = field(kw_only=True)
+
+    @classmethod
+    def of(cls, new_rows: Dataset, train: Split, start: SavedModel) -> Self:
+        """A dataset that trains on `train`, and counts the rows of `start` and of `new_rows.train`."""
+        counts = new_rows.label_counts.copy()
+        counts[: len(start.label_counts)] += start.label_counts
+        all_rows = start.train_rows + int(np.count_nonzero(new_rows.train.labels.lengths))
+        parts = {part.name: getattr(new_rows, part.name) for part in fields(Dataset)} | {"train": train}
+        return cls(**parts, all_label_counts=counts, all_rows=all_rows)
 
     @property
     def label_counts(self) -> np.ndarray:  # type: ignore[override]
@@ -71,11 +84,12 @@ def unseen_validation_rows(keys: np.ndarray, trained: np.ndarray, reranked: np.n
 
 
 def _joined(parts: Sequence[Split]) -> Split:
-    """The features and labels of several splits. A model that keeps rows reads no texts in training."""
+    """The rows of several splits. The rows that a model keeps have no texts, so theirs are empty."""
     bags = [part.features.bags for part in parts if part.features.bags is not None]
     dense = [part.features.dense for part in parts if part.features.dense is not None]
     features = Features(join_rows(bags) if bags else None, np.concatenate(dense) if dense else None)
-    return Split(features, join_rows([part.labels for part in parts]))
+    texts = parts[0].texts and Texts.join([as_texts(part.texts or [""] * len(part)) for part in parts])
+    return Split(features, join_rows([part.labels for part in parts]), texts=texts)
 
 
 def _some_of(split: Split, count: int, rng: np.random.Generator) -> Split:

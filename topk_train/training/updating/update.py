@@ -6,7 +6,7 @@ with its old sums, so each vector takes steps as small as it took before. And ol
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -173,15 +173,12 @@ def _without_retired(
 ) -> tuple[Dataset, SavedModel, Memory]:
     names = dataset.label_names or [str(label) for label in range(dataset.num_labels)]
     retired = retired_labels(config, names, memory.retired_labels)
-    memory, is_kept = (
-        replace(memory, retired_labels=tuple(sorted(retired))),
-        labels.kept_labels(names, retired, config.k),
-    )
+    is_kept = labels.kept_labels(names, retired, config.k)
+    memory = replace(memory, retired_labels=tuple(sorted(retired)))
     if is_kept.all():
         return dataset, start, memory
     was_kept, roots = is_kept[: len(start.label_counts)], dict(memory.gradient_roots)
-    log.info("Retired labels are left out: %d of the model's, and %d more that the data has.",
-             (~was_kept).sum(), (~is_kept).sum() - (~was_kept).sum())  # fmt: skip
+    log.info("%d retired labels are left out, of which the model had %d.", (~is_kept).sum(), (~was_kept).sum())
     if LABEL_TABLE in roots:
         roots[LABEL_TABLE] = roots[LABEL_TABLE][was_kept]
     if memory.sample is not None:
@@ -191,49 +188,55 @@ def _without_retired(
     return dataset, start, replace(memory, gradient_roots=roots)
 
 
+def _kept_rows(start: SavedModel, memory: Memory) -> Split | None:
+    stored = None if start.second_stage is None else start.second_stage.reranker.stored_split()
+    return stored or memory.sample
+
+
 def plan_update(config: TrainConfig, dataset: Dataset, start: SavedModel) -> Update:
     """Decide what a run trains on, validates on and keeps, when it continues `start` with `dataset`."""
+    if config.k != start.k:
+        log.warning("The model was trained for k=%d, and this run has k=%d, which the new one gets.", start.k, config.k)
     memory = Memory.of(start.history)
     keys, val_keys = row_keys(dataset, dataset.train), row_keys(dataset, dataset.val)
     if keys is None or len(memory.trained_rows) == 0:
         log.warning("This model cannot tell which rows it was trained on. Validate on new rows alone.")
     dataset, start, memory = _without_retired(config, dataset, start, memory)
+
+    # Which rows are new, and whether they are few.
     is_labelled = dataset.train.labels.lengths > 0
-    is_new = is_labelled if keys is None else is_labelled & ~np.isin(keys, memory.trained_rows)
+    is_new, trained = is_labelled, memory.trained_rows
+    if keys is not None and val_keys is not None:
+        is_new = is_labelled & ~np.isin(keys, trained)
+        memory = replace(memory, trained_rows=np.union1d(trained, keys[is_new]))
+        if len(val_keys) >= is_labelled.sum() and np.isin(val_keys, keys).all():  # A tiny update sets no row aside.
+            trained = memory.trained_rows
     new, old = int(is_new.sum()), int((is_labelled & ~is_new).sum())
     # The same rows again ask for more training, and as many new rows as old ones can stand up to it.
     is_small = new < start.train_rows and (new > 0 or 2 * old < start.train_rows)
 
+    # Which rows validate.
     may_validate, measures_second_stage = np.ones(len(dataset.val), bool), True
-    refits = not is_small and len(dataset.val) >= _fitted_rows(start)
-    trained = memory.trained_rows
-    if keys is not None:
-        memory = replace(memory, trained_rows=np.union1d(trained, keys[is_new]))
-    if keys is not None and val_keys is not None and len(dataset.val.labels.ids):
-        # A tiny update sets no row aside, and its validation rows are its training rows.
-        trained = memory.trained_rows if np.array_equal(val_keys, keys[is_labelled]) else trained
-        refits = refits and np.count_nonzero(~has_input_among(val_keys, trained)) >= max(1, _fitted_rows(start))
-        reranked = memory.reranked_rows[: 0 if refits or config.rerank == "none" else None]
+    unseen_rows = len(dataset.val) if val_keys is None else np.count_nonzero(~has_input_among(val_keys, trained))
+    refits = not is_small and bool(unseen_rows >= max(1, _fitted_rows(start)))
+    if val_keys is not None and len(dataset.val.labels.ids):
+        reranked = Memory().reranked_rows if refits or config.rerank == "none" else memory.reranked_rows
         may_validate, measures_second_stage = unseen_validation_rows(val_keys, trained, reranked)
-
     new_rows = replace(dataset, train=rows_of(dataset.train, is_new), val=rows_of(dataset.val, may_validate))
+
+    # Which old rows train again.
     wanted = max(OLD_ROWS_PER_NEW_ROW * new, LEAST_OLD_ROWS * (new > 0)) if is_small else max(start.train_rows, old)
-    counts = new_rows.label_counts.copy()
-    counts[: len(start.label_counts)] += start.label_counts
-    parts = {part.name: getattr(new_rows, part.name) for part in fields(Dataset)}
-    kept = (
-        start.second_stage.reranker.stored_split() if wanted > old and start.second_stage else None
-    ) or memory.sample
+    kept = _kept_rows(start, memory) if wanted > old else None
     rng = np.random.default_rng([config.seed, start.train_rows])  # Each update draws other rows.
-    parts["train"] = with_old_rows(dataset.train, is_new, kept, wanted, rng)
+    train = with_old_rows(dataset.train, is_new, kept, wanted, rng)
     if lacks_old_rows := bool(is_small and new and not (old or kept)):
         log.warning("This model keeps no old rows to train on again. It may lose accuracy unless you add some.")
-    trained_on = UpdateDataset(**parts, all_label_counts=counts, all_rows=start.train_rows + new)
     log.info(
         "init_from: %s new rows and %s new labels, after %s rows. %s old rows train beside them.",
         *(f"{new:,}", f"{dataset.num_labels - len(start.label_counts):,}", f"{start.train_rows:,}"),
-        f"{len(trained_on.train) - len(new_rows.train):,}",
+        f"{np.count_nonzero(train.labels.lengths) - new:,}",
     )
+    trained_on = UpdateDataset.of(new_rows, train, start)
     return Update(start, memory, trained_on, new_rows, is_small, lacks_old_rows, refits, measures_second_stage)
 
 
@@ -275,7 +278,8 @@ def with_memory(
     """`model` with the `Memory` of the run that has just trained it on `dataset`, which is as it was read."""
     memory = Memory() if update is None else update.memory
     if update is None and (keys := row_keys(dataset, dataset.train)) is not None:
-        memory = replace(memory, trained_rows=np.unique(keys))
+        keys.sort()
+        memory = replace(memory, trained_rows=keys)
     if update is None or not update.is_small:
         memory = replace(memory, settings=kept_settings(config))
     if model.second_stage is None:
