@@ -169,3 +169,10 @@ def test_short_and_long_rows_are_taken_alike(longest, values):
     taken = Ragged(rows.offsets, rows.ids, weights).take(places)
     assert lists(taken) == [listed[place] for place in places] and taken.ids.flags.writeable
     assert taken.values is None if values is None else (2 * taken.values == taken.ids).all()
+
+
+def test_a_pair_is_never_kept_without_its_words(monkeypatch):
+    monkeypatch.setattr(corpus, "LEAST_CANDIDATES", 0)
+    texts = ["oak", "elm"] * 4 + ["cafe tea"] * 3 + ["café tea", "cafè tea"]
+    featurizer = text.TextFeaturizer.fit(texts, fold_marks=True, word_pairs=True, max_features=4)
+    assert (featurizer.words, len(featurizer.pair_keys)) == (["tea", "oak", "elm", "cafe"], 0)

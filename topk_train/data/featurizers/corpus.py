@@ -148,7 +148,10 @@ class Corpus:
                 tally.add(keys, counts)
         counted = tally.commonest(self._most)
         order = counted.keys.argsort()
-        return counted.keys[order].astype(np.int64), counted.counts[order, 0].astype(np.int64)
+        keys = counted.keys[order].astype(np.int64)
+        # A word's count lacks any rare spellings that were left out, and no pair may seem commoner than its words.
+        most = np.minimum(self.rows_with_word[keys >> 32], self.rows_with_word[keys & 0xFFFFFFFF])
+        return keys, np.minimum(counted.counts[order, 0].astype(np.int64), most)
 
     def _map_pieces(
         self, function: Callable[[Pieces, np.ndarray], Result], places: np.ndarray, style: TextStyle
