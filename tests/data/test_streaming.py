@@ -175,4 +175,4 @@ def test_a_pair_is_never_kept_without_its_words(monkeypatch):
     monkeypatch.setattr(corpus, "LEAST_CANDIDATES", 0)
     texts = ["oak", "elm"] * 4 + ["cafe tea"] * 3 + ["café tea", "cafè tea"]
     featurizer = text.TextFeaturizer.fit(texts, fold_marks=True, word_pairs=True, max_features=4)
-    assert (featurizer.words, len(featurizer.pair_keys)) == (["tea", "oak", "elm", "cafe"], 0)
+    assert (featurizer.words, len(featurizer.pair_keys)) == (["oak", "elm", "cafe", "tea"], 0)
