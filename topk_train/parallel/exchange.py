@@ -1,6 +1,7 @@
 """Moves embeddings and gradients between ranks."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -54,6 +55,28 @@ def sum_gradients(parameters: Sequence[Tensor], ranks: Ranks) -> None:
         parameter.grad = gradient.copy_(total.view(parameter.shape)) if count else None
 
 
+class _QuietDDP(DistributedDataParallel):
+    """Hides the first forward pass's advice to turn `find_unused_parameters` off, which users cannot follow."""
+
+    has_run = False
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        forward, outputs = super().forward, []
+        if self.has_run or not self.require_backward_grad_sync:
+            return forward(*inputs, **options)
+
+        def run(value: float) -> float:
+            outputs.append(forward(*inputs, **options))
+            return value
+
+        # DDP's C++ code prints its warnings, unless it runs inside a tensor's method. That makes them Python's.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+            torch.zeros(1).apply_(run)
+        self.has_run = True
+        return outputs[0]
+
+
 def summing_ddp(model: nn.Module, ranks: Ranks) -> DistributedDataParallel:
     """Wrap `model` in torch's DDP, which then sums its dense gradients over the ranks during the backward pass.
 
@@ -64,7 +87,7 @@ def summing_ddp(model: nn.Module, ranks: Ranks) -> DistributedDataParallel:
     options: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True, "init_sync": False}
     is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # By newer torch.
     options["forward_sync_buffers" if is_renamed else "broadcast_buffers"] = False
-    wrapped = DistributedDataParallel(model, **options)
+    wrapped = _QuietDDP(model, **options)
     wrapped.register_comm_hook(ranks, _sum_bucket)
     return wrapped
 
