@@ -51,7 +51,7 @@ def _mix(keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_stochastically(values: tl.tensor, row: tl.tensor, columns: tl.tensor, seed: int) -> tl.tensor:
+def _round_stochastically(values: tl.tensor, row: tl.tensor, columns: tl.tensor, seed: tl.tensor) -> tl.tensor:
     """This is `precision.round_stochastically` for one row."""
     row_keys = _mix(_mix((tl.zeros_like(columns) + row).to(tl.uint32) * ROW_FACTOR + seed.to(tl.uint32)))
     noise = _mix(row_keys + columns.to(tl.uint32) * COLUMN_FACTOR) >> 16
