@@ -56,7 +56,7 @@ def test_lists_as_programs_print_them(tmp_path, cells):
 
 
 def test_what_cannot_hold_a_space_is_split_there_and_remarks_are_not_split(tmp_path):
-    assert labels_of(tmp_path, ["http://x/a http://x/b"]) == [["http://x/a", "http://x/b"]]
+    assert labels_of(tmp_path, ["http://x/a gnd:40-5"]) == [["http://x/a", "gnd:40-5"]]
     assert labels_of(tmp_path, ["Mercury (planet, inner),sun"]) == [["Mercury (planet, inner)", "sun"]]
 
 

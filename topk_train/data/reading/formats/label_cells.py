@@ -37,7 +37,8 @@ SEPARATORS = "|;,\n"  # The likeliest first: a comma is often part of a name, an
 KEY_NAMES = ("uri", "label", "uid", "name", "id", "tag", "category", "class")  # What names a label in a record.
 _ITEM = re.compile(r"""\s*(?:"([^"]*)"|([^,]+))""")
 _QUOTED_ITEMS = re.compile(rf"{QUOTED}(?:,\s*{QUOTED})*")
-_SPACELESS = re.compile(r"(?:[\d.]++|\w+://\S++|#\w\S*+|\s)*+")  # No number, URI or hashtag holds a space.
+_SPACELESS = re.compile(r"(?:[\d.]++|\w++:\S++|#\w\S*+|\s)*+")  # No number, URI or hashtag holds a space.
+_ONE_WORD = re.compile(r".[^\W\d][\w/(-]*.")  # such as [Bug] or set()
 _HALF_OPEN_RANGE = re.compile(r"\[[-+.\deinf]+, ?[-+.\deinf]+\)|\([-+.\deinf]+, ?[-+.\deinf]+\]")
 _MARKS = BITS | dict.fromkeys(("", "no", "n", "f"), False) | dict.fromkeys(("yes", "y", "t", "x"), True)
 
@@ -79,7 +80,7 @@ class LabelCells:
         self._strings = Tally(50_000)  # the cells that may need splitting
         self._filled = self._bracketed = 0
         self._shows_lists = self.holds_several  # Without any such sign, the brackets of [Bug] are part of its name.
-        self._has_ranges = False  # Beside [0, 10), the cell [10, 20] is a range too.
+        self._ranges = 0  # Among cells such as [0, 10), the cell [10, 20] is a range too.
         self._examples: dict[str, tuple[str, str]] = {}  # a cell that holds each separator, and where it is
         self._widths: dict[int, str] | None = {}  # where each length of vector is; None once a cell is no vector
         self._pairs: set[tuple[bool, bool]] = set()
@@ -111,9 +112,9 @@ class LabelCells:
                 self._shows_lists = True
             elif BRACKETED.fullmatch(cell):
                 self._bracketed += strings[cell]
-                self._shows_lists |= not re.fullmatch(r".[^,;|<\[\d][^,;|<\[]*.", cell)
+                self._shows_lists |= not _ONE_WORD.fullmatch(cell)
             elif _HALF_OPEN_RANGE.fullmatch(cell):
-                self._has_ranges = True
+                self._ranges += strings[cell]
         self._strings.add(strings)
         joined = masked("\0".join(strings))
         for separator in (one for one in SEPARATORS + " " if one in joined and one not in self._examples):
@@ -125,7 +126,7 @@ class LabelCells:
         """Decide how the cells are spelled. What the training files showed holds for cells of the same kind."""
         options, self.is_settled = self.request.options, True
         earlier, widths = options.earlier("label_cells", {}), self._widths or {0: ""}
-        if not self.separator and (self._has_ranges or earlier.get("separator") == "none"):
+        if not self.separator and (10 * self._ranges > self._filled or earlier.get("separator") == "none"):
             self.separator = "none"
             self.request.note(label_cells={"separator": "none", "brackets": False, "width": 0})
         if self.separator == "none":

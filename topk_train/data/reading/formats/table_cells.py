@@ -79,10 +79,13 @@ class CellSplitter:
         for first_line, data in blocks:
             line, data = line or first_line, rest + data.replace(b"\r", b" ")
             rows, rest, is_padded = self._split(data, quoting := quoting_of((line, data)))
-            is_one_a_line = count_lines(data) == len(rows)
-            *lines, line = accumulate((1 if is_one_a_line else row.count(b"\n") for row in rows), initial=line)
-            kept = [not (self._may_be_skipped(row) and self._is_skipped(row)) for row in rows]
-            yield Rows(list(compress(rows, kept)), list(compress(lines, kept)), quoting, is_padded)
+            is_one_a_line = b'"' not in data or count_lines(data) == len(rows)
+            heights = [1] * len(rows) if is_one_a_line else [row.count(b"\n") for row in rows]
+            *lines, line = accumulate(heights, initial=line)
+            if any(map(self._may_be_skipped, rows)):
+                kept = [not (self._may_be_skipped(row) and self._is_skipped(row)) for row in rows]
+                rows, lines = list(compress(rows, kept)), list(compress(lines, kept))
+            yield Rows(rows, lines, quoting, is_padded)
             if len(rest) > MAX_LINE_BYTES:
                 break
         if rest:
