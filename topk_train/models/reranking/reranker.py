@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from topk_train.data.dataset import Dataset, Split
-from topk_train.data.features import Features
+from topk_train.data.features import LARGE_BYTES, Features
 from topk_train.data.machine import in_threads
 from topk_train.data.rows import join_rows
 from topk_train.models.reranking.network import Ensemble
@@ -27,7 +27,9 @@ def source_class(kind: object) -> type[Source]:
 
 def build_sources(dataset: Dataset, sentence_encoder: Any = None) -> list[Source]:
     """The sources that have something to work with in `dataset`. See `load_sentence_encoder` for the encoder."""
-    built = list(in_threads(lambda source: source.build(dataset), list(map(source_class, DEFAULT_SOURCES))))
+    # On large data each source needs hundreds of megabytes while it is built, so they take turns.
+    each = map if dataset.train.features.nbytes >= LARGE_BYTES else in_threads
+    built = list(each(lambda source: source.build(dataset), list(map(source_class, DEFAULT_SOURCES))))
     built.append(Sentences.build(dataset, sentence_encoder))
     return [source for source in built if source is not None]
 

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from topk_train.data.dataset import Dataset
+from topk_train.data.features import LARGE_BYTES
 from topk_train.data.rows import join_rows
 from topk_train.models.reranking.sparse_search import heaviest
 from topk_train.ragged import Ragged
@@ -13,12 +14,13 @@ from topk_train.ragged import Ragged
 MOST_FEATURES, LEAST_FEATURES = 96, 32  # Of a row. Its lighter features seldom change which rows are nearest.
 USUAL_ENTRIES = 2**22  # Of all rows, at 5 bytes each. Past that, rows get shorter.
 MOST_ROWS = 2**20
+MOST_ROWS_OF_LARGE_DATA = 2**19  # Data that may not fit in memory is often run under a tight limit.
 ENTRIES_PER_PASS = 2**22
 
 
-def spread_places(num_rows: int) -> np.ndarray:
+def spread_places(num_rows: int, most: int = MOST_ROWS) -> np.ndarray:
     """The places of all rows, or of evenly spaced ones if they are too many to keep."""
-    count = min(num_rows, MOST_ROWS)
+    count = min(num_rows, most)
     return np.arange(count) * num_rows // count
 
 
@@ -36,7 +38,8 @@ class StoredRows:
         bags = dataset.train.features.bags
         if bags is None or bags.values is None:
             return None
-        places = spread_places(len(bags))
+        is_large = dataset.train.features.nbytes >= LARGE_BYTES
+        places = spread_places(len(bags), MOST_ROWS_OF_LARGE_DATA if is_large else MOST_ROWS)
         length = min(MOST_FEATURES, max(LEAST_FEATURES, USUAL_ENTRIES // len(places)))
         passes = np.array_split(places, min(len(places), int(bags.offsets[-1]) // ENTRIES_PER_PASS + 1))
         taken = (dataset.train.features.take(rows).bags for rows in passes)  # It unmaps a large file behind it.
