@@ -186,7 +186,9 @@ def test_the_guide(tmp_path, monkeypatch):
     assert [answer["id"] for answer in answers] == seen.index.tolist()
     assert not any(seen[answer["id"]].intersection(answer["labels"]) for answer in answers)
 
-    Path("asked.jsonl").write_text('{"id": 7, "history": ["kettle", "teapot"]}\n')
+    Path("asked.jsonl").write_text('{"id": 7, "history": ["kettle", "teapot"], "label": "sencha"}\n')
     run_command("predict", model_dir="outputs/live/model", input="asked.jsonl", k=3, output="found.jsonl")
     assert json.loads(Path("found.jsonl").read_text())["labels"] == variables["unseen"]
+    run_command("evaluate", model_dir="outputs/live/model", input="asked.jsonl", k=3, output="measured.json")
+    assert json.loads(Path("measured.json").read_text())["test/r@3"] == 1
     assert Predictor.load("outputs/in-time/model").input_kind == "history"

@@ -19,7 +19,7 @@ from topk_train.data.in_memory import Labels, from_arrays, known_labels
 from topk_train.errors import UserError
 from topk_train.estimator import small_data
 from topk_train.estimator.targets import TargetFormat, read_targets, stack_indicator_rows
-from topk_train.inference.predictor import Prediction
+from topk_train.inference.predictor import Prediction, Predictor
 from topk_train.training.config import DataConfig, TrainConfig
 from topk_train.training.continuation import data_start, model_start
 
@@ -61,6 +61,9 @@ class TopKClassifier(ClassifierMixin, BaseEstimator):
         >>> len(model.predict_topk(["a cup of tea"])[0].labels), model.score(texts, labels)
         (2, 1.0)
     """
+
+    predictor_: Predictor
+    _targets: TargetFormat
 
     def __init__(
         self,

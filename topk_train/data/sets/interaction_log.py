@@ -193,7 +193,7 @@ def _log_chunks(log: InteractionLog, need_labels: bool, chunk_rows: int) -> Iter
 def _listed_chunk(frame: Frame, options: ReadOptions, need_labels: bool) -> Chunk:
     finder, labels = _finder(frame), LabelRows.of([[]] * len(frame))
     if need_labels:
-        cells = frame.cells(finder.label(options.label_column, []))
+        cells = frame.cells(finder.label(options, []))
         labels = read_labels([cell if isinstance(cell, list) else [cell] for cell in cells]).rows
     ids = finder.usual([*ID_NAMES, *USUAL_COLUMNS["user"]])
     ids = [finder.stated(options.id_column, "id_column")] if options.id_column else ids

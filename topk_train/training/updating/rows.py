@@ -101,7 +101,7 @@ def with_old_rows(train: Split, is_new: np.ndarray, kept: Split | None, wanted: 
     """The new rows of `train`, and up to `wanted` old ones: its own, and then those that a model has `kept`."""
     is_chosen = is_new.copy()
     is_chosen[rng.permutation(np.flatnonzero(~is_new & (train.labels.lengths > 0)))[:wanted]] = True
-    given, lacking = rows_of(train, is_chosen), wanted - np.count_nonzero(is_chosen & ~is_new)
+    given, lacking = rows_of(train, is_chosen), wanted - int(np.count_nonzero(is_chosen & ~is_new))
     return given if kept is None or lacking == 0 else _joined([given, _some_of(kept, lacking, rng)])
 
 
