@@ -1,15 +1,22 @@
 """Safetensors files with checksums for each block of rows, so that a reader can check just the rows it takes."""
 
 import json
+import mmap
+import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 BLOCK_ROWS = 2**16  # Part of the checkpoint format.
+_TYPES = {"BOOL": torch.bool, "BF16": torch.bfloat16, "C64": torch.complex64} | {
+    f"{kind[0].upper()}{bits}": getattr(torch, f"{kind}{bits}")
+    for kind, sizes in (("float", (16, 32, 64)), ("int", (8, 16, 32, 64)), ("uint", (8, 16, 32, 64)))
+    for bits in sizes
+}
 
 
 def _checksum(block: Tensor) -> int:
@@ -35,13 +42,29 @@ def write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     save_file(unshared, path, {"checksums": json.dumps(checksums)})
 
 
+def _map_tensors(path: Path) -> dict[str, Tensor]:
+    """Read-only views of a checked file. safetensors would map it writable, which a `ulimit` counts as memory."""
+    with path.open("rb") as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        first = 8 + int.from_bytes(content[:8], "little")
+        entries = {name: entry for name, entry in json.loads(content[8:first]).items() if name != "__metadata__"}
+        tensors = {}
+        for name, entry in entries.items():
+            (start, stop), dtype = entry["data_offsets"], _TYPES[entry["dtype"]]
+            view = memoryview(content)[first + start : first + stop]
+            flat = torch.frombuffer(view, dtype=dtype) if stop > start else torch.empty(0, dtype=dtype)
+            tensors[name] = flat.reshape(entry["shape"])
+        return tensors
+
+
 class TensorFile:
-    """Maps a file into memory; what it returns is a view, to be copied. Damage is a ValueError."""
+    """Maps a file into memory; what it returns is a read-only view, to be copied. Damage is a ValueError."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._tensors = path, load_file(path)
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "numpy") as file:  # This checks the header against the file's size.
             self._checksums = json.loads(file.metadata()["checksums"])
+        self.path, self._tensors = path, _map_tensors(path)
         self.names = list(self._tensors)
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
