@@ -80,7 +80,7 @@ def sampled_softmax(data: Dataset, seconds: float, rate: float, norm: float) -> 
     table = torch.nn.Embedding.from_pretrained(weight, freeze=False, sparse=True)
     optimizer = torch.optim.SparseAdam(table.parameters())
     order = generator.permutation(len(data.train))
-    while (share_left := 1 - (time.perf_counter() - start) / seconds) > 0:
+    while (share_left := max(0.0, 1 - (time.perf_counter() - start) / seconds)) or not steps:
         batch = data.train.take(order.take(np.arange(steps * BATCH, (steps + 1) * BATCH), mode="wrap"))
         ids = torch.from_numpy(np.concatenate([batch.labels.ids, generator.integers(labels, size=SAMPLED_LABELS)]))
         scores = torch.addmm(-log_draws[ids], encoder(to_inputs(batch.features)), table(ids).T)
