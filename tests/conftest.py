@@ -30,3 +30,8 @@ def kernels(request):
 
     with torch_twins() if request.param == "torch" else nullcontext():
         yield
+
+
+def pytest_make_parametrize_id(val, argname):
+    """A compressed file holds the time at which it was made, and the workers must agree on the tests' names."""
+    return argname if isinstance(val, bytes) else None
