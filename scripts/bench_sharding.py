@@ -54,8 +54,8 @@ def probe(steps: int, report: str) -> Any:
 
 
 def run_rank() -> None:
-    from topk_train.cli.fast_imports import import_lightning
     from topk_train.cli.main import CONF
+    from topk_train.cli.start_up import import_lightning
 
     overrides = json.loads(receive_task())
     import_lightning()
