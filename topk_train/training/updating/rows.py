@@ -35,7 +35,8 @@ class UpdateDataset(Dataset):
         counts = new_rows.label_counts.copy()
         counts[: len(start.label_counts)] += start.label_counts
         all_rows = start.train_rows + int(np.count_nonzero(new_rows.train.labels.lengths))
-        parts = {part.name: getattr(new_rows, part.name) for part in fields(Dataset)} | {"train": train}
+        parts = {part.name: getattr(new_rows, part.name) for part in fields(Dataset)}
+        parts["train"] = train
         return cls(**parts, all_label_counts=counts, all_rows=all_rows)
 
     @property
