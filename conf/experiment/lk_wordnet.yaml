@@ -2,17 +2,12 @@
 # From a WordNet gloss to the synsets that it points to: 113,595 labels, on the exact fused head.
 # 20,472 labels: data.task=hypernym. Several times faster: head=shortlist.
 defaults:
-  - override /data: wordnet
+  - override /data: wordnet_plain
   - override /model: bag
   - override /loss: lk
   - override /head: fused
 
-rerank: none # The experiment measures the loss alone, on plain words.
-data:
-  word_pieces: false
-  fold_marks: false
-  mend_typos: false
-  start_weight: 0
+rerank: none # The experiment measures the loss alone.
 model:
   dim: 384
   bias: false

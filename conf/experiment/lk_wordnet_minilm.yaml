@@ -2,20 +2,16 @@
 # From a WordNet gloss to its hypernym, among 20,472: frozen MiniLM vectors, a bag of words, and label texts.
 # Needs the hf extra. Only the first run embeds the texts.
 defaults:
-  - override /data: wordnet
+  - override /data: wordnet_plain
   - override /model: hf_frozen
   - override /loss: lk
   - override /head: fused
 
-rerank: none # The experiment measures the loss alone, on plain words.
+rerank: none # The experiment measures the loss alone.
 data:
   task: hypernym
   use_label_texts: true
   batch_size: 256
-  word_pieces: false
-  fold_marks: false
-  mend_typos: false
-  start_weight: 0
 model:
   name: sentence-transformers/all-MiniLM-L6-v2
 head:

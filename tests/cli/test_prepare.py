@@ -31,8 +31,7 @@ def test_prepare_takes_a_training_line_and_fills_the_cache(prepare, tmp_path, ca
     assert not (tmp_path / "outputs").exists()
 
     monkeypatch.setattr(files, "assemble", lambda *rows, **options: pytest.fail("the files were parsed again"))
-    options = {"word_pieces": False, "fold_marks": False, "mend_typos": False, "start_weight": 0}  # The experiment's.
-    options |= {"column_names": ["label", "text"], "label_separator": ",", "delimiter": ";"}
+    options = {"column_names": ["label", "text"], "label_separator": ",", "delimiter": ";"}
     dataset = files.load_files(path, seed=7, **options)
     assert dataset.label_names == ["hot", "ink", "tea"]
 

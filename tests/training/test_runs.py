@@ -146,6 +146,11 @@ def test_every_experiment_composes_with_other_losses(experiment, loss):
     assert typed_config(configure(f"experiment={experiment}", f"loss={loss}")).loss.name == loss
 
 
+def test_the_wordnet_experiment_keeps_its_text_options_to_its_own_data():
+    assert typed_config(configure("experiment=lk_wordnet")).data.options["word_pieces"] is False
+    assert "word_pieces" not in typed_config(configure("experiment=lk_wordnet", "data=synthetic")).data.options
+
+
 def test_per_loss_settings_yield_to_the_command_line():
     overrides = ["loss=l4", "+per_loss.l4={k:2,seed:7}", "+per_loss.lk={k:9}", "seed=3"]
     config = typed_config(configure(*overrides), overrides)
