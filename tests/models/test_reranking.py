@@ -98,7 +98,8 @@ def test_centroid_cosines_equal_dense_ones():
 
 
 def test_the_stored_rows_get_shorter_and_then_fewer_to_stay_within_their_bound(monkeypatch):
-    dataset = from_arrays(csr_array(np.random.default_rng(0).random((43, 50))), list(range(43)))
+    values = np.random.default_rng(0).uniform(1, 2, (43, 50))  # An entry that rounds to 0 would not be kept.
+    dataset = from_arrays(csr_array(values), list(range(43)))
     count = len(dataset.train)
     for entries, rows, length in [(10**6, count, 50), (40 * count, count, 40), (100, 10, 32)]:
         monkeypatch.setattr(stored_rows, "USUAL_ENTRIES", entries)

@@ -38,7 +38,8 @@ def test_the_folder_keeps_the_contract_and_the_model_gives_its_figures(tmp_path)
     result = run(tmp_path, *TINY, "head=shortlist", "callbacks.retrieval.every_validation=true", save_model=True)
     names = {"config.yaml", "metrics.json", "metrics.csv", "checkpoints", "model", "report.html"}
     assert names <= {path.name for path in tmp_path.iterdir()}
-    assert "auto" not in dict(flatten(OmegaConf.load(tmp_path / "config.yaml"))).values()
+    undecided = [key for key, value in flatten(OmegaConf.load(tmp_path / "config.yaml")) if value == "auto"]
+    assert undecided == ["table_bits"]  # It is chosen for each table.
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     keys = ["top5_error", "p@1", "p@5", "r@5", "ndcg@5", "psp@5", "regret", "faiss_recall", "rows"]
     assert {"train/seconds", *(f"{stage}/{key}" for stage in ("val", "test") for key in keys)} <= set(metrics)
