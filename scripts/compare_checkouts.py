@@ -1,8 +1,9 @@
 """Shows whether a change alters any result, or the time of a step: python scripts/compare_checkouts.py OTHER_CHECKOUT
 
 Makes the same seeded runs with this checkout and with another, such as a `git worktree` of the last release. Their loss
-curves, metrics, final weights and optimiser state must agree bit for bit. The two take turns, so that a drift in the
-machine's speed hits both alike. Against a release whose defaults for text were others, switch the new ones off:
+curves, metrics, final weights and optimiser state must agree bit for bit. Where they do not, the size of the change in
+the first loss and in validation recall tells a new order of rounding from a new method. The two take turns, so that a
+drift in the machine's speed hits both alike. Against a release with other defaults for text, switch the new ones off:
 
     --for-text rerank=none model.bias=false data.word_pieces=false data.fold_marks=false data.mend_typos=false \\
         data.start_weight=0
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -67,6 +69,13 @@ def train(checkout: Path, overrides: list[str], folder: Path) -> tuple[dict[str,
     return results, metrics["train/step_seconds"] / metrics["train/steps"]
 
 
+def drift(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """Two cells: the relative change of the first logged loss, and the change of the final validation R@5 in points."""
+    loss = next(key for key in old if key.startswith("train/loss "))
+    recall = next(key for key in reversed(old) if key.startswith("val/r@5 "))
+    return f"{abs(new[loss] / old[loss] - 1):.0e} | {100 * (new[recall] - old[recall]):+.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
@@ -74,7 +83,8 @@ def main() -> None:
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--for-text", nargs="*", default=[], help="overrides for this checkout's runs on text")
     arguments = parser.parse_args()
-    print("| Run | Values compared | Differences | ms a step, other | ms a step, this | Ratio |\n" + "|---" * 6 + "|")
+    print("| Run | Values | Differences | First loss | R@5 | ms a step, other | ms a step, this | Ratio |")
+    print("|---" * 8 + "|")
     differences = []
     with tempfile.TemporaryDirectory() as scratch:
         write_texts(Path(scratch, "rows.txt"))
@@ -88,7 +98,8 @@ def main() -> None:
             changed = [f"{name}: {key}" for key, value in old.items() if not np.array_equal(value, new.get(key))]
             differences += changed
             before, after = (1000 * statistics.median(times) for times in zip(*seconds, strict=True))
-            print(f"| {name} | {len(old)} | {len(changed)} | {before:.1f} | {after:.1f} | {after / before:.2f} |")
+            times = f"{before:.1f} | {after:.1f} | {after / before:.2f}"
+            print(f"| {name} | {len(old)} | {len(changed)} | {drift(old, new)} | {times} |")
     if differences:
         sys.exit("These differ:\n" + "\n".join(differences[:20]))
 

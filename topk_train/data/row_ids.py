@@ -33,6 +33,19 @@ class RowIds(Sequence[Any]):
         plain = [each if isinstance(each, _PLAIN_TYPES) else _plain(each) for each in ids]
         return cls(**vars(Texts.of_words(json.dumps(plain, separators=("\n", ""))[1:-1].splitlines())))
 
+    @classmethod
+    def at(cls, ids: Sequence[Any] | np.ndarray | None, rows: np.ndarray) -> Self:
+        """The ids at these integer positions. Where `ids` is None, a row's position is its id.
+
+        Example:
+            >>> rows = np.array([2, 0])
+            >>> [RowIds.at(ids, rows)[:] for ids in (RowIds.of(["a", None, 7]), ["a", None, True], None)]
+            [[7, 'a'], [True, 'a'], [2, 0]]
+        """
+        if isinstance(ids, RowIds):
+            return cls(**vars(Texts(ids.offsets, ids.data).take(rows)))
+        return cls.of(rows.tolist() if ids is None else (ids[row] for row in rows.tolist()))
+
     def select(self, keep: np.ndarray) -> Self:
         """The ids where the boolean `keep` is true."""
         return type(self)(**vars(Texts(self.offsets, self.data).select(keep)))

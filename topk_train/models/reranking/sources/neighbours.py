@@ -1,6 +1,5 @@
 """Evidence from the training rows that are nearest to a row, by the cosine of their features."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 
 from topk_train.data.dataset import Dataset, Split
 from topk_train.data.features import Features
-from topk_train.data.texts import Texts
+from topk_train.data.row_ids import RowIds
 from topk_train.models.reranking.loops import loop
 from topk_train.models.reranking.source import Findings, Reasons, RowContent, Source
 from topk_train.models.reranking.sparse_search import (
@@ -102,23 +101,21 @@ class Neighbours(Source):
     index: InvertedIndex
     row_labels: Ragged
     num_labels: np.ndarray  # One number.
-    id_offsets: np.ndarray  # The rows' own ids as JSON, in the form of `Texts`.
+    id_offsets: np.ndarray  # The rows' own ids, in the form of `RowIds`.
     id_bytes: np.ndarray
 
     @classmethod
     def build(cls, dataset: Dataset) -> Self | None:
         if (stored := StoredRows.of(dataset)) is None:
             return None
-        index, own_ids = InvertedIndex.build(stored.bags, dataset.num_features), dataset.train.ids
-        ids = stored.places.tolist() if own_ids is None else (own_ids[row] for row in stored.places.tolist())
-        as_json = Texts.of(json.dumps(item) if isinstance(item, str | None) else str(item) for item in ids)
-        return cls(index, stored.labels, np.array([dataset.num_labels]), as_json.offsets, as_json.data)
+        index, ids = InvertedIndex.build(stored.bags, dataset.num_features), RowIds.at(dataset.train.ids, stored.places)
+        return cls(index, stored.labels, np.array([dataset.num_labels]), ids.offsets, ids.data)
 
     def stored_split(self) -> Split:
         """The rows that it holds: their heaviest features, of length about 1, their labels and their ids."""
         rows = transposed(self.index.postings, len(self.row_labels))
         bags = Ragged(rows.offsets, rows.ids, values_of(rows) / np.float32(UNIT))
-        return Split(Features(bags), self.row_labels, ids=list(map(json.loads, Texts(self.id_offsets, self.id_bytes))))
+        return Split(Features(bags), self.row_labels, ids=list(RowIds(self.id_offsets, self.id_bytes)))
 
     def look_up(self, rows: RowContent) -> Findings:
         nearest = self.index.search(rows.queries, NEIGHBOURS, POSTINGS_PER_QUERY)
@@ -126,14 +123,12 @@ class Neighbours(Source):
 
     def reasons(self, rows: RowContent, labels: np.ndarray, model_texts: Sequence[str] | None) -> Reasons:
         nearest, cosines = self.index.search(rows.queries, NEIGHBOURS, POSTINGS_PER_QUERY)
-        own_ids = Texts(self.id_offsets, self.id_bytes)
+        own_ids = RowIds(self.id_offsets, self.id_bytes)
         for row, row_labels in enumerate(labels.tolist()):
             similar: dict[int, list[dict[str, object]]] = {label: [] for label in row_labels}
             for neighbour, cosine in zip(nearest[row].tolist(), cosines[row].tolist(), strict=True):
                 for label in similar.keys() & (self.row_labels.row(neighbour).tolist() if neighbour >= 0 else ()):
-                    similar[label].append(
-                        {"id": json.loads(own_ids[neighbour]), "similarity": round(min(cosine, 1), 3)}
-                    )
+                    similar[label].append({"id": own_ids[neighbour], "similarity": round(min(cosine, 1), 3)})
             for place, label in enumerate(row_labels):
                 yield row, place, {"similar_rows": similar[label][:SHOWN_ROWS]}
 
