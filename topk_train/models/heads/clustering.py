@@ -13,7 +13,7 @@ from torch.nn.functional import embedding, normalize
 
 from topk_train.kernels.clusters import SIZE_MULTIPLE
 from topk_train.kernels.matmul import inner_products
-from topk_train.kernels.precision import float_blocks
+from topk_train.kernels.precision import compute_dtype, float_blocks
 from topk_train.kernels.rows import sum_rows
 from topk_train.models.heads.kmeans import assign_with_capacity, kmeans
 
@@ -48,9 +48,15 @@ def _assign_by_kmeans(weight: Tensor, ids: Tensor, mean: Tensor, count: int, max
 
 def _mean_and_lengths(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Compute the mean vector, and the length of each vector minus that mean, without a copy of the table."""
-    mean = torch.stack([block.sum(dim=0) for _, block in float_blocks(weight)]).sum(dim=0) / len(weight)
-    squares = [block.norm(dim=1).square_() - 2 * (block @ mean) for _, block in float_blocks(weight)]
-    return mean, torch.cat(squares).add_(mean @ mean).clamp_(min=0).sqrt_()
+    # Results go into place. In a list, they would lie between the freed blocks and keep the heap from reusing those.
+    mean = weight.new_zeros(weight.shape[1], dtype=compute_dtype(weight))
+    for _, block in float_blocks(weight):
+        mean += block.sum(dim=0)
+    mean /= len(weight)
+    squares = mean.new_empty(len(weight))
+    for rows, block in float_blocks(weight):
+        squares[rows] = block.norm(dim=1).square_() - 2 * (block @ mean)
+    return mean, squares.add_(mean @ mean).clamp_(min=0).sqrt_()
 
 
 def _member_lists(cluster_of: Tensor, max_size: int) -> Tensor:
