@@ -80,7 +80,8 @@ def compare_with_peers(dataset: Dataset) -> None:
     started = time.process_time()
     hit_rate, ndcg = item_knn(dataset, *best)(dataset.test)
     seconds = time.process_time() - started
-    print(f"| Item-kNN, the best of {len(grid)}: {best} | {hit_rate:.2f} | {ndcg:.2f} | {seconds:.0f} |")
+    print(f"| Item-kNN, the best of {len(grid)} settings | {hit_rate:.2f} | {ndcg:.2f} | {seconds:.0f} |")
+    print("\nThe item-kNN has recency {}, backwards {}, power {} and shrink {}.".format(*best))
 
 
 class SequenceModel(nn.Module):

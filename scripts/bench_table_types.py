@@ -21,6 +21,7 @@ import numpy as np
 import scipy.sparse
 import torch
 from benchmark_sets import files_of
+from pytorch_lightning import Callback
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -83,6 +84,14 @@ def _resident_gib(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
+class HeadSize(Callback):
+    """Counts the bytes of the label vectors and of their optimiser's state, as they are after training."""
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        table = pl_module.head.table
+        self.bytes = sum(tensor.nbytes for tensor in (table.weight, *pl_module.optimizer.table_state[table].values()))
+
+
 def memory(options: argparse.Namespace) -> None:
     """Run `fit` through the start of the label vectors, two steps and a validation, on a few rows."""
     rows = 64
@@ -92,11 +101,10 @@ def memory(options: argparse.Namespace) -> None:
     dataset = from_arrays(inputs, labels, validation=(inputs[:8], labels[:8]))
     settings = {"model.dim": options.dim, "head": options.head, "data.batch_size": 32, "trainer.max_epochs": 1}
     settings |= {"trainer.table_dtype": "bfloat16", "rerank": "none", "trainer.enable_progress_bar": False}
-    before = _resident_gib("VmRSS")
-    fit(TrainConfig.from_options(settings), dataset, build_model=False)
-    table = dataset.num_labels * (2 * options.dim + 4) / 2**30
+    before, size = _resident_gib("VmRSS"), HeadSize()
+    fit(TrainConfig.from_options(settings), dataset, callbacks=[size], build_model=False)
     print(f"{dataset.num_labels:,} labels of dimension {options.dim}, head={options.head}:")
-    print(f"The vectors and Adagrad's state take {table:.2f} GiB.")
+    print(f"The vectors and Adagrad's state take {size.bytes / 2**30:.2f} GiB.")
     print(f"The peak of the whole process was {_resident_gib('VmHWM'):.2f} GiB, from {before:.2f} before `fit`.")
 
 
@@ -110,7 +118,7 @@ def main() -> None:
     of_recall.set_defaults(run=recall)
     of_memory.add_argument("--labels", type=int, default=3_000_000)
     of_memory.add_argument("--dim", type=int, default=768)
-    of_memory.add_argument("--head", default="fused")
+    of_memory.add_argument("--head", default="shortlist")
     of_memory.set_defaults(run=memory)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
