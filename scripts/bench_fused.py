@@ -82,11 +82,15 @@ def main() -> None:
 
     steps = {
         "bare product, in tiles": lambda: sum(1 for _ in LinearSource(hidden, weight).tiles()),
-        "bare product, at once": lambda: hidden @ weight.T,
         "fused Lk step": fused,
-        "dense cross-entropy step": dense_step(weight, options.batch),
     }
     seconds = median_seconds(steps, options.rounds)
+    # These free gigabytes each time, which slows whatever runs next, so they take their turns apart.
+    steps = {
+        "bare product, at once": lambda: hidden @ weight.T,
+        "dense cross-entropy step": dense_step(weight, options.batch),
+    }
+    seconds |= median_seconds(steps, options.rounds)
     for name, value in seconds.items():
         print(f"{name:28}{1000 * value:8.0f} ms {value / seconds['fused Lk step']:6.2f} × the fused step")
 
