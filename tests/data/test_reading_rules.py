@@ -124,8 +124,9 @@ def test_columns_of_0_and_1_are_read_when_listed(tmp_path):
         ([f'["[{a}, {b}]"]' for a, b in PAIRS], "labels", "lists or parts of lists"),
         ([f"case{row}" for row in range(80)], "label", "a label of their own"),
         (["tea|hot"] * 20, "labels", "every row has the same labels"),
+        (list(map(";#".join, PAIRS)), "labels", "start with '#'.*set label_separator"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_labels_that_cannot_be_meant_are_refused_unless_allowed(tmp_path, caplog, cells, column, message):
     path = write(tmp_path, table(cells, column), "rows.csv")
@@ -139,6 +140,7 @@ def test_labels_that_cannot_be_meant_are_refused_unless_allowed(tmp_path, caplog
     "names",
     [
         ["very good", "good", "neutral", "bad", "very bad"],
+        ["-3", "-2", "-1", "0", "1", "2", "3"],
         ["<=50K", ">50K", "[0, 10)", "(10, 20]", ":)", ":(", "a) yes"],
         ["Home, Garden", "New York", "York", "Sci/Tech", "C++", "Python (language)"],
     ],

@@ -17,6 +17,7 @@ _BETWEEN_TAGS = " /+"
 _CHECKED_NAMES = 200_000
 _ENOUGH_ROWS = 50  # In fewer rows, labels may well be all different.
 _LISTED = re.compile(r"""\s*[\[({]\s*(['"].*['"]|.*\w\s*,\s*[^\W\d].*)\s*[\])}]|<.+>\s*<.+>""", re.DOTALL)
+_LEADING_MARKS = re.compile(r"\W+")
 # What most labels must not look like, if there are many, and the fix.
 _NO_LABELS = {
     r"(.+[:=] ?)?-?0\.\d+(e-\d+)?": "hold scores; list only the labels that apply, or mark them with 0 and 1",
@@ -81,6 +82,23 @@ def _combinations(names: Sequence[str], separator: str, is_one_a_row: bool) -> I
         )  # fmt: skip
 
 
+def _leftover_marks(names: Sequence[str], counts: np.ndarray, labelled_rows: int) -> Iterator[Doubt]:
+    """What a separator of several marks, such as SharePoint's ";#", leaves when cells are split at its first alone.
+
+    Only each row's first label is then without the leftover. If labels occur both with and without it, that is sure.
+    """
+    marks = Counter(start[0] for start in map(_LEADING_MARKS.match, names) if start)
+    for mark, _ in marks.most_common(1):
+        marked = [name for name in names if name.startswith(mark)]
+        if counts[[not name.startswith(mark) for name in names]].sum() == labelled_rows:
+            twins = set(names).intersection(name.removeprefix(mark) for name in marked)
+            message = (
+                f"all labels but one of each row start with {mark!r}, such as {marked[0]!r:.80}; if that is the end "
+                "of the separator, set label_separator to the whole of it, in quotes"
+            )
+            yield Doubt(message, len(twins) > 2, marked[0])
+
+
 def label_doubts(dataset: Dataset, cells_are_whole: bool = False, is_update: bool = False) -> list[Doubt]:
     """What is odd about the training labels.
 
@@ -95,6 +113,8 @@ def label_doubts(dataset: Dataset, cells_are_whole: bool = False, is_update: boo
     names = [str(all_names[label]) for label in used[:_CHECKED_NAMES].tolist()]
     if dataset.label_names and not cells_are_whole:
         doubts += _brackets(names)
+        labelled_rows = int(np.count_nonzero(dataset.train.labels.lengths))
+        doubts += _leftover_marks(names, counts[used[: len(names)]], labelled_rows)
         unusual = [*_likely_separators(names), *_BETWEEN_TAGS] if total <= rows else []
         for separator in dict.fromkeys([*_BETWEEN_LABELS, *unusual]):
             doubts += _combinations(names, separator, is_one_a_row=total <= rows)
