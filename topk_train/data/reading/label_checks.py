@@ -9,6 +9,7 @@ import numpy as np
 
 from topk_train.data.dataset import Dataset
 from topk_train.data.reading.formats.label_cells import SEPARATORS, option_for
+from topk_train.ragged import Ragged
 
 _BETWEEN_LABELS = (
     SEPARATORS + "\t、，；،"
@@ -82,7 +83,7 @@ def _combinations(names: Sequence[str], separator: str, is_one_a_row: bool) -> I
         )  # fmt: skip
 
 
-def _leftover_marks(names: Sequence[str], counts: np.ndarray, labelled_rows: int) -> Iterator[Doubt]:
+def _leftover_marks(names: Sequence[str], counts: np.ndarray, row_labels: Ragged) -> Iterator[Doubt]:
     """What a separator of several marks, such as SharePoint's ";#", leaves when cells are split at its first alone.
 
     Only each row's first label is then without the leftover. If labels occur both with and without it, that is sure.
@@ -90,7 +91,7 @@ def _leftover_marks(names: Sequence[str], counts: np.ndarray, labelled_rows: int
     marks = Counter(start[0] for start in map(_LEADING_MARKS.match, names) if start)
     for mark, _ in marks.most_common(1):
         marked = [name for name in names if name.startswith(mark)]
-        if counts[[not name.startswith(mark) for name in names]].sum() == labelled_rows:
+        if counts[[not name.startswith(mark) for name in names]].sum() == np.count_nonzero(row_labels.lengths):
             twins = set(names).intersection(name.removeprefix(mark) for name in marked)
             message = (
                 f"all labels but one of each row start with {mark!r}, such as {marked[0]!r:.80}; if that is the end "
@@ -113,8 +114,7 @@ def label_doubts(dataset: Dataset, cells_are_whole: bool = False, is_update: boo
     names = [str(all_names[label]) for label in used[:_CHECKED_NAMES].tolist()]
     if dataset.label_names and not cells_are_whole:
         doubts += _brackets(names)
-        labelled_rows = int(np.count_nonzero(dataset.train.labels.lengths))
-        doubts += _leftover_marks(names, counts[used[: len(names)]], labelled_rows)
+        doubts += _leftover_marks(names, counts[used[: len(names)]], dataset.train.labels)
         unusual = [*_likely_separators(names), *_BETWEEN_TAGS] if total <= rows else []
         for separator in dict.fromkeys([*_BETWEEN_LABELS, *unusual]):
             doubts += _combinations(names, separator, is_one_a_row=total <= rows)
